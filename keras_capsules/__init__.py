@@ -1,0 +1,26 @@
+"""Capsule networks for Keras 3, from `model.add` to a verified int8 TFLite file."""
+
+import sys
+
+# `python -m keras_capsules` imports this file before `__main__`. The launcher has to
+# act ahead of Keras's slow and noisy import, or `--help` would wait for it.
+if sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)].endswith(__name__):
+    import _keras_capsules_launcher
+
+    _keras_capsules_launcher.prepare()
+
+from keras_capsules import datasets, export, layers, losses, models, ops, routing
+from keras_capsules.layers import CapsuleLayer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CapsuleLayer",
+    "datasets",
+    "export",
+    "layers",
+    "losses",
+    "models",
+    "ops",
+    "routing",
+]

@@ -1,0 +1,55 @@
+"""Argument checks. Each returns the value in the plain type that a config can hold."""
+
+import math
+from collections.abc import Collection, Sequence
+from numbers import Integral, Real
+from typing import Any, TypeVar
+
+import numpy as np
+
+_Choice = TypeVar("_Choice")
+
+
+def invalid(name: str, allowed: str, value: object, fix: str = "") -> ValueError:
+    """Words an error: the argument, what is allowed, what arrived and the fix."""
+    message = f"`{name}` must be {allowed}. Received: {name}={value!r}. {fix}"
+    return ValueError(message.rstrip())
+
+
+def positive_int(name: str, value: Any) -> int:
+    if not _is_positive_int(value):
+        raise invalid(name, "a positive integer", value)
+    return int(value)
+
+
+def positive_ints(name: str, value: Any, count: int) -> tuple[int, ...]:
+    """Accepts `count` positive integers, or one that stands for all."""
+    values = value if isinstance(value, Sequence) else [value] * count
+    if len(values) != count or not all(map(_is_positive_int, values)):
+        raise invalid(name, f"a positive integer or a tuple of {count} of them", value)
+    return tuple(map(int, values))
+
+
+def number(name: str, value: Any, low: float = 0, high: float = math.inf) -> float:
+    """Accepts a finite number from `low` to `high`, both included."""
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number and math.isfinite(value) and low <= value <= high):
+        limits = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise invalid(name, f"a number {limits}", value)
+    return float(value)
+
+
+def boolean(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise invalid(name, "True or False", value)
+    return bool(value)
+
+
+def one_of(name: str, value: _Choice, choices: Collection[_Choice]) -> _Choice:
+    if value not in list(choices):
+        raise invalid(name, f"one of {', '.join(map(repr, choices))}", value)
+    return value
+
+
+def _is_positive_int(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0

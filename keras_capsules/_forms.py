@@ -1,0 +1,55 @@
+"""The one place that chooses between equivalent ways of writing the same maths.
+
+No single graph is both the fastest to train and fit for every TFLite mode. The
+exporter selects a form while it traces; the weights are the same in all of them.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Form:
+    """How to write each operation that has more than one spelling.
+
+    Attributes:
+        norms: How `squash`, `length` and `unit` get a vector's length.
+        sums_as_means: Write a sum as a mean times the count.
+        small_graph: Prefer few, fused ops to little memory traffic.
+    """
+
+    norms: Literal["rescaled", "plain", "normalize", "rsqrt"]
+    sums_as_means: bool = False
+    small_graph: bool = True
+
+
+TRAINING = Form(norms="rescaled", small_graph=False)
+
+# Every op of the plain form has an XNNPACK kernel.
+FLOAT_FILE = Form(norms="plain")
+
+# In 8 bits the divisor 1 + |s|^2 rounds to zero, and microcontrollers have no integer
+# square root. L2_NORMALIZATION needs neither.
+INT8_FILE = Form(norms="normalize")
+
+# 16-bit files have no DIV and no L2_NORMALIZATION, and their SUM clips silently.
+INT16_FILE = Form(norms="rsqrt", sums_as_means=True)
+
+_current = ContextVar("keras_capsules_form", default=TRAINING)
+
+
+def current_form() -> Form:
+    return _current.get()
+
+
+@contextmanager
+def use_form(form: Form) -> Iterator[None]:
+    """Selects `form` for whatever this thread traces or runs inside the block."""
+    token = _current.set(form)
+    try:
+        yield
+    finally:
+        _current.reset(token)

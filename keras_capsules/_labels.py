@@ -1,0 +1,111 @@
+"""Reading integer, one-hot and multi-hot labels, and refusing wrong ones."""
+
+from dataclasses import dataclass
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_capsules._types import Array, Shape, Tensor
+
+
+@dataclass(frozen=True)
+class EncodedLabels:
+    """Labels in one form.
+
+    Attributes:
+        targets: `(..., classes)`, from 0 to 1. All zero where the label is wrong.
+        valid: `(...)`, False where the label is wrong.
+    """
+
+    targets: Tensor
+    valid: Tensor
+
+
+def encode_labels(labels: Tensor, scores_shape: Shape) -> EncodedLabels:
+    """Encodes labels for scores of shape `(..., classes)`.
+
+    A wrong label raises a `ValueError` if its value can be seen, and the backend's own
+    error in a graph on the CPU. XLA and GPUs cannot raise, so callers must use `valid`.
+    """
+    check_label_shape(tuple(labels.shape), scores_shape)
+    if (visible := _visible(labels)) is not None:
+        check_labels(visible, scores_shape)
+
+    classes = scores_shape[-1] or 0
+    labels = ops.cast(labels, "float32")
+    if _holds_class_numbers(tuple(labels.shape), scores_shape):
+        if len(labels.shape) < len(scores_shape):
+            labels = ops.expand_dims(labels, -1)
+        matches = ops.equal(labels, ops.arange(classes, dtype="float32"))
+        targets, valid = ops.cast(matches, "float32"), ops.any(matches, axis=-1)
+        rule = f"labels_must_be_whole_numbers_from_0_to_{classes - 1}"
+    else:
+        # A width that is known only at run time must fail here, not broadcast.
+        targets = ops.reshape(labels, (*ops.shape(labels)[:-1], classes))
+        valid = ops.all((targets >= 0) & (targets <= 1), axis=-1)
+        rule = "one_hot_and_multi_hot_labels_must_be_from_0_to_1"
+    valid = _fail_in_graph_unless(valid, rule)
+    return EncodedLabels(ops.where(ops.expand_dims(valid, -1), targets, 0.0), valid)
+
+
+def check_label_shape(shape: Shape, scores_shape: Shape) -> None:
+    classes = scores_shape[-1]
+    is_row = len(shape) == len(scores_shape) and shape[-1] in (classes, None)
+    if not (is_row or _holds_class_numbers(shape, scores_shape)):
+        raise ValueError(
+            f"Labels for {classes} classes must be integers of shape (batch,) or "
+            f"(batch, 1), or one-hot or multi-hot rows of shape (batch, {classes}). "
+            f"Received: labels of shape {tuple(shape)}. Give the model one output "
+            "capsule for each class."
+        )
+
+
+def check_labels(labels: Array, scores_shape: Shape) -> None:
+    """Raises a `ValueError` that names the first wrong label."""
+    if labels.dtype.kind in "OSU":
+        raise ValueError(
+            f"Labels must be numbers. Received: labels of dtype {labels.dtype}. Number "
+            "the classes from 0: `names, y = np.unique(y, return_inverse=True)`."
+        )
+    check_label_shape(labels.shape, scores_shape)
+    classes = scores_shape[-1] or 0
+    if _holds_class_numbers(labels.shape, scores_shape):
+        wrong = ~np.isin(labels, np.arange(classes))
+        rule = f"Labels for {classes} classes must be whole numbers from 0 to {classes - 1}"
+        fix = "Number the classes from 0, and give the model one capsule for each."
+    else:
+        wrong = ~((labels >= 0) & (labels <= 1))
+        rule = "One-hot and multi-hot labels must be from 0 to 1"
+        fix = "Mark each class that is present with 1, and the others with 0."
+    if wrong.any():
+        position = tuple(np.argwhere(wrong)[0])
+        where = f" for sample {position[0]}" if position else ""
+        raise ValueError(f"{rule}. Received: {labels[position]:g}{where}. {fix}")
+
+
+def _holds_class_numbers(shape: Shape, scores_shape: Shape) -> bool:
+    if len(shape) == len(scores_shape):
+        return shape[-1] == 1 and scores_shape[-1] != 1
+    return len(shape) == len(scores_shape) - 1
+
+
+def _visible(tensor: Tensor) -> Array | None:
+    """Returns a tensor's value, or None while a graph is being traced."""
+    if keras.backend.is_keras_tensor(tensor):
+        return None
+    try:
+        return np.asarray(tensor)
+    except (NotImplementedError, TypeError):
+        return None
+
+
+def _fail_in_graph_unless(valid: Tensor, rule: str) -> Tensor:
+    """Returns `valid`, by way of an op that fails on the CPU if any of it is False.
+
+    `keras.ops` has no assertion, but a lookup past the end of a table is an error,
+    and the error quotes the op's name.
+    """
+    with keras.name_scope(rule):
+        found = ops.take(ops.ones((1,), "int32"), ops.cast(~valid, "int32"))
+    return valid & ops.equal(found, 1)

@@ -1,0 +1,41 @@
+"""Data sets that are known by name."""
+
+import keras
+
+from keras_capsules.datasets._dataset import Dataset, from_arrays
+
+_FASHION_CLASSES = (
+    "T-shirt/top", "Trouser", "Pullover", "Dress", "Coat",
+    "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot",
+)  # fmt: skip
+_CIFAR10_CLASSES = (
+    "airplane", "automobile", "bird", "cat", "deer",
+    "dog", "frog", "horse", "ship", "truck",
+)  # fmt: skip
+
+DOWNLOADS = {"mnist": None, "fashion-mnist": _FASHION_CLASSES, "cifar10": _CIFAR10_CLASSES}
+
+
+def embedded_digits() -> Dataset:
+    """Returns scikit-learn's 1,797 8x8 digits, always split 80:20 in the same way."""
+    from sklearn.datasets import load_digits
+    from sklearn.model_selection import train_test_split
+
+    digits = load_digits()
+    x_train, x_test, y_train, y_test = train_test_split(
+        digits.images, digits.target, test_size=0.2, stratify=digits.target, random_state=0
+    )
+    return from_arrays("digits", (x_train, y_train), (x_test, y_test), white=16)
+
+
+def downloaded(name: str) -> Dataset:
+    """Returns one of `DOWNLOADS` from Keras's cache, which fetches it the first time."""
+    try:
+        train, test = getattr(keras.datasets, name.replace("-", "_")).load_data()
+    except Exception as error:  # Keras reports a failed download as a bare Exception.
+        raise OSError(
+            f"Could not download '{name}', and Keras's cache has no usable copy "
+            f"({error}). If this machine is offline, use 'digits', which needs no "
+            "download, or the path of a folder of IDX files."
+        ) from error
+    return from_arrays(name, train, test, class_names=DOWNLOADS[name])

@@ -1,0 +1,24 @@
+"""Capsule layers.
+
+Vector capsules travel as one tensor, `(batch, *grid, capsules, dim)`. Capsules with a
+separate activation travel as `{"pose": ..., "activation": (batch, *grid, capsules)}`.
+"""
+
+from keras_capsules.layers._dense import CapsuleLayer
+from keras_capsules.layers._dropout import CapsuleDropout
+from keras_capsules.layers._flatten import FlattenCapsules
+from keras_capsules.layers._mask import CapsuleMask
+from keras_capsules.layers._primary import PrimaryCapsule2D
+from keras_capsules.layers._readout import CapsuleActivation, CapsulePose
+from keras_capsules.layers._squash import Squash
+
+__all__ = [
+    "CapsuleActivation",
+    "CapsuleDropout",
+    "CapsuleLayer",
+    "CapsuleMask",
+    "CapsulePose",
+    "FlattenCapsules",
+    "PrimaryCapsule2D",
+    "Squash",
+]

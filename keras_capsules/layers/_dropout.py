@@ -1,0 +1,66 @@
+"""Dropout of whole capsules."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_capsules._arguments import invalid, number
+from keras_capsules._saving import saveable
+from keras_capsules._types import Capsules, CapsulesShape, Config
+from keras_capsules.layers._capsules import pose_of
+from keras_capsules.layers._input_checks import TakesCapsules
+
+
+@saveable
+class CapsuleDropout(TakesCapsules):
+    """Drops whole capsules in training. Ordinary dropout would turn their poses.
+
+    Surviving vectors are divided by `1 - rate`, so that the next layer's sums are on
+    average what they will be at inference. In a dict, a dropped capsule's activation
+    becomes zero and nothing is rescaled, since activations must stay within 0..1.
+
+    Args:
+        rate: The chance that a capsule is dropped.
+        seed: Makes the choice repeatable.
+
+    Input shape:
+        `(batch, *grid, capsules, dim)`, or a dict of pose and activation.
+
+    Output shape:
+        The same.
+
+    Example:
+        >>> dropped = kc.layers.CapsuleDropout(0.5)(np.ones((1, 64, 2)), training=True)
+        >>> np.unique(dropped, axis=1)
+        array([[[0., 0.],
+                [2., 2.]]], dtype=float32)
+    """
+
+    def __init__(self, rate: float, *, seed: int | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.rate = number("rate", rate, 0, 1)
+        if self.rate == 1:
+            raise invalid("rate", "below 1, or no capsule would be left", rate)
+        self.seed = seed
+        self.seed_generator = keras.random.SeedGenerator(seed)
+        self.supports_masking = True
+
+    def call(self, inputs: Capsules, training: bool = False) -> Capsules:
+        if not training or self.rate == 0:
+            return inputs
+        shape = ops.shape(pose_of(inputs))[:-1]
+        kept = keras.random.uniform(shape, seed=self.seed_generator) >= self.rate
+        kept = ops.cast(kept, self.compute_dtype)
+        if isinstance(inputs, Mapping):
+            return {**inputs, "activation": inputs["activation"] * kept}
+        return inputs * ops.expand_dims(kept / (1 - self.rate), -1)
+
+    def compute_output_shape(self, input_shape: CapsulesShape) -> CapsulesShape:
+        if isinstance(input_shape, Mapping):
+            return {key: tuple(shape) for key, shape in input_shape.items()}
+        return tuple(input_shape)
+
+    def get_config(self) -> Config:
+        return {**super().get_config(), "rate": self.rate, "seed": self.seed}

@@ -1,0 +1,42 @@
+"""The layer that removes a grid."""
+
+from collections.abc import Mapping
+
+from keras import ops
+
+from keras_capsules._saving import saveable
+from keras_capsules._types import Capsules, CapsulesShape
+from keras_capsules.layers._capsules import count_capsules, flatten_grid, pose_shape
+from keras_capsules.layers._input_checks import TakesCapsules
+
+
+@saveable
+class FlattenCapsules(TakesCapsules):
+    """Turns a grid of capsules into a list, by row, then column, then capsule.
+
+    `CapsuleLayer` does this itself. Use it to concatenate grids of different sizes.
+
+    Input shape:
+        `(batch, *grid, capsules, dim)`, or a dict of pose and activation.
+
+    Output shape:
+        `(batch, all_capsules, dim)`, or a dict of the same kind.
+
+    Example:
+        >>> kc.layers.FlattenCapsules()(keras.Input((6, 6, 32, 8))).shape
+        (None, 1152, 8)
+    """
+
+    def call(self, inputs: Capsules) -> Capsules:
+        if not isinstance(inputs, Mapping):
+            return flatten_grid(inputs)
+        poses = flatten_grid(inputs["pose"])
+        activations = ops.reshape(inputs["activation"], (-1, ops.shape(poses)[1]))
+        return {"pose": poses, "activation": activations}
+
+    def compute_output_shape(self, input_shape: CapsulesShape) -> CapsulesShape:
+        shape = pose_shape(input_shape)
+        flat = (shape[0], count_capsules(shape), shape[-1])
+        if isinstance(input_shape, Mapping):
+            return {"pose": flat, "activation": flat[:-1]}
+        return flat

@@ -1,0 +1,97 @@
+"""Checks that a layer which takes capsules has been given capsules."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from keras_capsules._types import CapsulesShape, Tensor
+from keras_capsules.layers._capsules import pose_shape
+
+_FEATURE_MAP_LAYERS = (
+    keras.layers.AveragePooling2D,
+    keras.layers.AveragePooling3D,
+    keras.layers.Conv2D,
+    keras.layers.Conv2DTranspose,
+    keras.layers.Conv3D,
+    keras.layers.Conv3DTranspose,
+    keras.layers.DepthwiseConv2D,
+    keras.layers.MaxPooling2D,
+    keras.layers.MaxPooling3D,
+    keras.layers.SeparableConv2D,
+    keras.layers.UpSampling2D,
+    keras.layers.UpSampling3D,
+)
+
+_FIX = (
+    "Turn a feature map into capsules with `kc.layers.PrimaryCapsule2D`, or group "
+    "features yourself with `keras.layers.Reshape((-1, dim))` and `kc.layers.Squash()`."
+)
+
+
+class TakesCapsules(keras.layers.Layer):
+    """A layer whose input is capsules, and which says so when it is not."""
+
+    def build(self, input_shape: CapsulesShape) -> None:
+        if isinstance(input_shape, Mapping):
+            self._check_dict(input_shape)
+        shape = pose_shape(input_shape)
+        is_one_tensor = all(isinstance(size, int | None) for size in shape)
+        if not is_one_tensor or len(shape) < 3 or shape[-1] is None:
+            raise self._not_capsules(f"shape {shape}")
+
+    def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        # By shape alone, (batch, height, width, channels) could be a row of capsules.
+        source = _feature_map_source(keras.tree.flatten(inputs)[0])
+        if source is not None:
+            raise self._not_capsules(
+                f"a feature map from the {type(source).__name__} layer '{source.name}'"
+            )
+        return super().compute_output_spec(inputs, *args, **kwargs)
+
+    def _check_dict(self, shapes: Mapping[str, Any]) -> None:
+        has_keys = set(shapes) == {"pose", "activation"}
+        if not has_keys or tuple(shapes["pose"])[1:-1] != tuple(shapes["activation"])[1:]:
+            raise ValueError(
+                f"{type(self).__name__} expects a dict of capsules to hold a 'pose' of "
+                "shape (batch, *grid, capsules, dim) and an 'activation' of shape "
+                f"(batch, *grid, capsules). Received shapes: {dict(shapes)}."
+            )
+
+    def _not_capsules(self, received: str) -> ValueError:
+        return ValueError(
+            f"{type(self).__name__} expects capsules, of shape (batch, *grid, capsules, "
+            f"dim) with a known dim. Received: {received}. {_FIX}"
+        )
+
+
+def _feature_map_source(tensor: Tensor) -> keras.layers.Layer | None:
+    """Finds the convolution or pooling behind a symbolic tensor, if there is one.
+
+    Looks through nested models, and through Keras's own layers that keep the shape,
+    such as activations, normalisation and dropout.
+    """
+    seen = set()
+    # Keras has no public way back from a tensor. Without this one, nothing is refused.
+    while history := getattr(tensor, "_keras_history", None):
+        source = history.operation
+        if isinstance(source, _FEATURE_MAP_LAYERS):
+            return source
+        if isinstance(source, keras.Model):
+            earlier = getattr(source, "outputs", None)
+        elif type(source).__module__.startswith("keras."):
+            earlier = source.input
+        else:
+            return None
+        same_shape = [
+            each
+            for each in keras.tree.flatten(earlier)
+            if keras.backend.is_keras_tensor(each)
+            and len(each.shape) == len(tensor.shape)
+            and each.shape[-1] == tensor.shape[-1]
+        ]
+        if not same_shape or id(source) in seen:
+            return None
+        seen.add(id(source))
+        tensor = same_shape[0]
+    return None

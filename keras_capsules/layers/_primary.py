@@ -1,0 +1,148 @@
+"""The layer that turns a feature map into vector capsules."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from keras import ops
+
+from keras_capsules._saving import saveable
+from keras_capsules._types import Config, Shape, Tensor
+from keras_capsules.layers._initial_scales import primary_bias_std, primary_kernel_std
+from keras_capsules.layers._weighted import WeightedCapsules
+from keras_capsules.layers._window import Window
+from keras_capsules.ops import squash
+from keras_capsules.ops._precision import saturating_cast
+
+
+class PrimaryCapsule(WeightedCapsules):
+    """A convolution whose channels are grouped and squashed, for any grid rank."""
+
+    _grid_axes: ClassVar[tuple[str, ...]]
+
+    def __init__(
+        self,
+        num_capsules: int,
+        capsule_dim: int,
+        kernel_size: int | Sequence[int],
+        *,
+        strides: int | Sequence[int] = 1,
+        padding: str = "valid",
+        dilation_rate: int | Sequence[int] = 1,
+        use_bias: bool = True,
+        kernel_initializer: Any = None,
+        bias_initializer: Any = None,
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            num_capsules,
+            capsule_dim,
+            use_bias=use_bias,
+            kernel_initializer=kernel_initializer,
+            bias_initializer=bias_initializer,
+            kernel_regularizer=kernel_regularizer,
+            bias_regularizer=bias_regularizer,
+            kernel_constraint=kernel_constraint,
+            bias_constraint=bias_constraint,
+            **kwargs,
+        )
+        window = Window.checked(
+            len(self._grid_axes), kernel_size, strides, padding, dilation_rate
+        )
+        self.kernel_size = window.kernel_size
+        self.strides = window.strides
+        self.padding = window.padding
+        self.dilation_rate = window.dilation_rate
+        self._window = window
+
+    def build(self, input_shape: Shape) -> None:
+        self._check_input(input_shape)
+        window_shape = (*self.kernel_size, input_shape[-1] or 0)
+        filters = self.num_capsules * self.capsule_dim
+        self._add_weights(
+            kernel_shape=(*window_shape, filters),
+            kernel_std=primary_kernel_std(math.prod(window_shape), self.capsule_dim),
+            bias_shape=(filters,),
+            bias_std=primary_bias_std(self.capsule_dim),
+        )
+
+    def call(self, inputs: Tensor) -> Tensor:
+        self._check_input(tuple(inputs.shape))
+        dtype = self.compute_dtype
+        features = self._window.convolve(
+            saturating_cast(inputs, dtype), ops.cast(self.kernel, dtype)
+        )
+        if self.bias is not None:
+            features = features + ops.cast(self.bias, dtype)
+        # Squashing before the grid is restored keeps exported tensors within rank 4.
+        vectors = ops.reshape(saturating_cast(features, dtype), (-1, self.capsule_dim))
+        grid = ops.shape(features)[1:-1]
+        return ops.reshape(
+            squash(vectors), (-1, *grid, self.num_capsules, self.capsule_dim)
+        )
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        self._check_input(input_shape)
+        grid = self._window.output_grid(input_shape[1:-1])
+        return (input_shape[0], *grid, self.num_capsules, self.capsule_dim)
+
+    def get_config(self) -> Config:
+        return {**super().get_config(), **self._window.get_config()}
+
+    def _check_input(self, shape: Shape) -> None:
+        rank = len(self._grid_axes) + 2
+        if isinstance(shape, Mapping) or len(shape) != rank or shape[-1] is None:
+            raise ValueError(
+                f"{type(self).__name__} expects a feature map of shape (batch, "
+                f"{', '.join(self._grid_axes)}, channels) with known channels. "
+                f"Received: shape {shape}. Put it after a convolution; a grey image "
+                "needs a last axis of size 1."
+            )
+        if self.built and shape[-1] != self.kernel.shape[-2]:
+            raise ValueError(
+                f"{type(self).__name__} '{self.name}' was built for "
+                f"{self.kernel.shape[-2]} channels. Received: shape {tuple(shape)}."
+            )
+        self._window.check_fits(shape[1:-1], type(self).__name__)
+
+
+@saveable
+class PrimaryCapsule2D(PrimaryCapsule):
+    """Turns an image's feature map into a grid of vector capsules.
+
+    A linear convolution gives `num_capsules * capsule_dim` channels. Each run of
+    `capsule_dim` channels at one position is a capsule:
+
+        u = squash(conv(x) + bias)
+
+    The remaining arguments mean what they do in `keras.layers.Conv2D`.
+
+    Args:
+        num_capsules: The number of capsules at each position.
+        capsule_dim: The number of components in each.
+        kernel_size: The height and width of the window.
+        kernel_initializer: None selects a normal distribution scaled to the window.
+        bias_initializer: None selects a random bias, which keeps capsules from
+            starting at zero length after a faint feature map.
+
+    Input shape:
+        `(batch, height, width, channels)`.
+
+    Output shape:
+        `(batch, new_height, new_width, num_capsules, capsule_dim)`.
+
+    Example:
+        >>> kc.layers.PrimaryCapsule2D(32, 8, 9, strides=2)(
+        ...     keras.Input((20, 20, 256))
+        ... ).shape
+        (None, 6, 6, 32, 8)
+
+    Reference:
+        Sabour, Frosst and Hinton, "Dynamic Routing Between Capsules", 2017.
+    """
+
+    _grid_axes = ("height", "width")

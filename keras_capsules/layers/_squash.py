@@ -1,0 +1,53 @@
+"""Squash as a layer."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_capsules._arguments import invalid
+from keras_capsules._saving import saveable
+from keras_capsules._types import Config, Shape, Tensor
+from keras_capsules.ops import squash
+
+
+@saveable
+class Squash(keras.layers.Layer):
+    """Turns vectors into capsules by shrinking each to a length below one.
+
+    Args:
+        axis: The axis that holds one vector's components.
+
+    Input shape:
+        Any.
+
+    Output shape:
+        The same.
+
+    Example:
+        >>> features = keras.layers.Reshape((-1, 8))(keras.Input((64,)))
+        >>> kc.layers.Squash()(features).shape
+        (None, 8, 8)
+    """
+
+    def __init__(self, *, axis: int = -1, **kwargs: Any) -> None:
+        # A cast to float16 on the way in could overflow; the result cannot.
+        super().__init__(**{"autocast": False, **kwargs})
+        if not isinstance(axis, int):
+            raise invalid("axis", "an integer", axis)
+        self.axis = axis
+        self.supports_masking = True
+
+    def build(self, input_shape: Shape) -> None:
+        if not 0 < abs(self.axis) < len(input_shape):
+            allowed = f"an axis of {tuple(input_shape)} other than the batch"
+            raise invalid("axis", allowed, self.axis)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return ops.cast(squash(inputs, self.axis), self.compute_dtype)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return tuple(input_shape)
+
+    def get_config(self) -> Config:
+        return {**super().get_config(), "axis": self.axis}

@@ -1,0 +1,5 @@
+"""Losses on capsule activations."""
+
+from keras_capsules.losses._margin import MarginLoss
+
+__all__ = ["MarginLoss"]

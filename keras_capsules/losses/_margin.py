@@ -1,0 +1,82 @@
+"""The margin loss."""
+
+import math
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_capsules._arguments import invalid, number
+from keras_capsules._labels import encode_labels
+from keras_capsules._saving import saveable
+from keras_capsules._types import Config, Tensor
+
+
+@saveable
+class MarginLoss(keras.losses.Loss):
+    """Pushes the capsules of true classes to be long, and all others to be short.
+
+    With activations a and targets T, one sample costs
+
+        sum_k  T_k max(0, positive_margin - a_k)^2
+             + negative_weight (1 - T_k) max(0, a_k - negative_margin)^2
+
+    Labels are integers, one-hot or multi-hot. A label out of range is an error. Under
+    XLA or on a GPU, which cannot raise one, it makes the loss NaN and adds no
+    gradient, so the weights stay sound.
+
+    Args:
+        positive_margin: The activation above which a true class costs nothing.
+        negative_margin: The activation below which another class costs nothing.
+        negative_weight: Scales the other classes' cost, which would otherwise shrink
+            every capsule early in training.
+
+    Example:
+        >>> round(float(kc.losses.MarginLoss()([0], [[0.8, 0.3, 0.05]])), 4)
+        0.03
+
+    Reference:
+        Sabour, Frosst and Hinton, "Dynamic Routing Between Capsules", 2017.
+    """
+
+    def __init__(
+        self,
+        *,
+        positive_margin: float = 0.9,
+        negative_margin: float = 0.1,
+        negative_weight: float = 0.5,
+        reduction: str | None = "sum_over_batch_size",
+        name: str = "margin_loss",
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(name=name, reduction=reduction, dtype=dtype)
+        self.positive_margin = number("positive_margin", positive_margin, 0, 1)
+        self.negative_margin = number("negative_margin", negative_margin, 0, 1)
+        self.negative_weight = number("negative_weight", negative_weight)
+        if negative_margin > positive_margin:
+            allowed = f"at most `positive_margin`, which is {positive_margin}"
+            raise invalid("negative_margin", allowed, negative_margin)
+
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        # Keras converts a Python list to a list of scalar tensors.
+        y_true, y_pred = ops.convert_to_tensor(y_true), ops.convert_to_tensor(y_pred)
+        if len(y_pred.shape) != 2 or y_pred.shape[-1] is None:
+            raise ValueError(
+                "MarginLoss expects one score for each class, of shape (batch, classes)."
+                f" Received: predictions of shape {tuple(y_pred.shape)}. End the model "
+                "with `kc.layers.CapsuleActivation()`."
+            )
+        labels = encode_labels(y_true, tuple(y_pred.shape))
+        targets = ops.cast(labels.targets, self.dtype)
+        too_short = ops.square(ops.relu(self.positive_margin - y_pred))
+        too_long = ops.square(ops.relu(y_pred - self.negative_margin))
+        costs = targets * too_short + self.negative_weight * (1 - targets) * too_long
+        return ops.where(labels.valid, ops.sum(costs, axis=-1), math.nan)
+
+    def get_config(self) -> Config:
+        return {
+            **super().get_config(),
+            "positive_margin": self.positive_margin,
+            "negative_margin": self.negative_margin,
+            "negative_weight": self.negative_weight,
+        }

@@ -1,0 +1,7 @@
+"""Ready models, and the class that pairs any capsule encoder with a decoder."""
+
+from keras_capsules.models._capsnet import capsnet
+from keras_capsules.models._classifier import CapsuleClassifier
+from keras_capsules.models._compact import compact_capsnet
+
+__all__ = ["CapsuleClassifier", "capsnet", "compact_capsnet"]

@@ -1,0 +1,106 @@
+"""The CapsNet of Sabour, Frosst and Hinton."""
+
+import math
+from collections.abc import Sequence
+
+import keras
+
+from keras_capsules._arguments import boolean, positive_int, positive_ints
+from keras_capsules.layers import CapsuleLayer, PrimaryCapsule2D
+from keras_capsules.models._classifier import CapsuleClassifier
+from keras_capsules.models._image_shape import image_shape
+from keras_capsules.routing import Routing
+
+_KERNEL_SIZE = 9
+
+
+def capsnet(
+    input_shape: Sequence[int],
+    num_classes: int,
+    *,
+    decoder: bool = True,
+    routing: str | Routing = "dynamic",
+    filters: int = 256,
+    primary_capsules: int = 32,
+    primary_dim: int = 8,
+    capsule_dim: int = 16,
+    use_bias: bool = False,
+    decoder_units: Sequence[int] = (512, 1024),
+    reconstruction_weight: float = 0.0005,
+    name: str = "capsnet",
+) -> CapsuleClassifier:
+    """Builds the paper's network: a convolution, primary capsules, class capsules.
+
+    The sizes are the paper's, and the initial weights are this package's. It is large
+    and slow on a CPU; `compact_capsnet` is the better start for a new problem.
+
+    Args:
+        input_shape: `(height, width, channels)`, at least 17x17.
+        num_classes: The number of class capsules.
+        decoder: Also learn to redraw the image, which must then lie in 0..1.
+        routing: The class layer's algorithm.
+        filters: The width of the first 9x9 convolution.
+        primary_capsules: The number of primary capsules at each position.
+        primary_dim: The number of components in a primary capsule.
+        capsule_dim: The number of components in a class capsule.
+        use_bias: Give the class capsules a bias, as the authors' code does.
+        decoder_units: The widths of the decoder's hidden layers.
+        reconstruction_weight: Scales the squared error, summed over pixels.
+        name: The model's name.
+
+    Returns:
+        A built, uncompiled model.
+
+    Example:
+        >>> kc.models.capsnet((28, 28, 1), 10).count_params()
+        8215568
+
+    Reference:
+        Sabour, Frosst and Hinton, "Dynamic Routing Between Capsules", 2017.
+    """
+    shape = image_shape(
+        input_shape,
+        least=2 * _KERNEL_SIZE - 1,
+        fix="Enlarge the images, or use `compact_capsnet`, which starts at 8x8.",
+    )
+    num_classes = positive_int("num_classes", num_classes)
+
+    images = keras.Input(shape, name="image")
+    features = keras.layers.Conv2D(
+        positive_int("filters", filters),
+        _KERNEL_SIZE,
+        activation="relu",
+        data_format="channels_last",
+        name="conv",
+    )(images)
+    parts = PrimaryCapsule2D(
+        positive_int("primary_capsules", primary_capsules),
+        positive_int("primary_dim", primary_dim),
+        _KERNEL_SIZE,
+        strides=2,
+        name="primary_capsules",
+    )(features)
+    classes = CapsuleLayer(
+        num_classes, capsule_dim, routing=routing, use_bias=use_bias, name="class_capsules"
+    )(parts)
+
+    return CapsuleClassifier(
+        keras.Model(images, classes, name="encoder"),
+        _dense_decoder(num_classes * capsule_dim, decoder_units, shape)
+        if boolean("decoder", decoder)
+        else None,
+        reconstruction_weight=reconstruction_weight,
+        pixel_range=(0, 1),
+        name=name,
+    )
+
+
+def _dense_decoder(
+    width: int, hidden_units: Sequence[int], shape: tuple[int, ...]
+) -> keras.Model:
+    depth = len(hidden_units) if isinstance(hidden_units, Sequence) else 1
+    x = masked = keras.Input((width,), name="masked_capsules")
+    for units in positive_ints("decoder_units", hidden_units, depth):
+        x = keras.layers.Dense(units, activation="relu")(x)
+    x = keras.layers.Dense(math.prod(shape), activation="sigmoid")(x)
+    return keras.Model(masked, keras.layers.Reshape(shape)(x), name="decoder")

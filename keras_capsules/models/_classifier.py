@@ -1,0 +1,277 @@
+"""A capsule encoder as a classifier, regularised by an optional decoder."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_capsules._arguments import invalid, number
+from keras_capsules._labels import check_labels
+from keras_capsules._saving import saveable
+from keras_capsules._types import Array, Capsules, Config, Shape, Tensor
+from keras_capsules.layers import CapsuleActivation, CapsuleMask
+from keras_capsules.layers._capsules import pose_shape
+from keras_capsules.losses import MarginLoss
+from keras_capsules.losses._reconstruction import ReconstructionLoss
+from keras_capsules.models._data_checks import check_pixels, check_targets, visible_data
+
+
+@saveable
+class CapsuleClassifier(keras.Model):
+    """Classifies by capsule activation, and may learn to redraw its input as well.
+
+    Calling the model gives class scores and never runs the decoder, so `predict`,
+    metrics and export need no labels. `fit` and `evaluate` keep the labelled classes'
+    capsules, decode them, and add to the compiled loss
+
+        reconstruction_weight * sum over pixels of (decoded - x)^2
+
+    Args:
+        encoder: A model from inputs to class capsules, `(batch, classes, dim)`.
+        decoder: A model from masked capsules, `(batch, classes * dim)`, to as many
+            values as one input has.
+        reconstruction_weight: Scales the squared error.
+        pixel_range: The lowest and highest value that the decoder can draw. If given,
+            `fit` and `evaluate` tell you when the input is on another scale.
+
+    Example:
+        >>> encoder = keras.Sequential([
+        ...     keras.Input((8, 8, 1)),
+        ...     kc.layers.PrimaryCapsule2D(4, 8, 5),
+        ...     kc.CapsuleLayer(10, 16),
+        ... ])
+        >>> decoder = keras.Sequential([keras.layers.Dense(64, activation="sigmoid")])
+        >>> model = kc.models.CapsuleClassifier(encoder, decoder)
+        >>> model.reconstruct(np.zeros((2, 8, 8, 1))).shape
+        (2, 8, 8, 1)
+
+    Reference:
+        Sabour, Frosst and Hinton, "Dynamic Routing Between Capsules", 2017.
+    """
+
+    def __init__(
+        self,
+        encoder: keras.Model,
+        decoder: keras.Model | None = None,
+        *,
+        reconstruction_weight: float = 0.0005,
+        pixel_range: Sequence[float] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**{"autocast": False, **kwargs})
+        fix = "Wrap a layer in `keras.Sequential([...])`."
+        if not isinstance(encoder, keras.Model):
+            raise invalid("encoder", "a `keras.Model`", encoder, fix)
+        if not isinstance(decoder, keras.Model | None):
+            raise invalid("decoder", "a `keras.Model` or None", decoder, fix)
+        self.encoder = encoder
+        self.decoder = decoder
+        self.activation = CapsuleActivation(dtype=self.dtype_policy, name="scores")
+        self.masking = None
+        if decoder is not None:
+            self.masking = CapsuleMask(dtype=self.dtype_policy, name="masking")
+        self.reconstruction_weight = number("reconstruction_weight", reconstruction_weight)
+        self.pixel_range = _checked_range(pixel_range)
+        if encoder.built and getattr(encoder, "inputs", None):
+            self.build(encoder.input_shape)
+
+    @property
+    def inputs(self) -> list[keras.KerasTensor] | None:
+        return getattr(self.encoder, "inputs", None)
+
+    @property
+    def input_shape(self) -> Shape:
+        return self._input_shape
+
+    @property
+    def output_shape(self) -> Shape:
+        return (None, self._num_classes)
+
+    def build(self, input_shape: Shape) -> None:
+        self._input_shape = (None, *input_shape[1:])
+        dtype = self.inputs[0].dtype if self.inputs else None
+        capsules = self.encoder(keras.Input(self._input_shape[1:], dtype=dtype))
+        shape = pose_shape(keras.tree.map_structure(lambda each: each.shape, capsules))
+        if len(shape) != 3 or not all(isinstance(size, int) for size in shape[1:]):
+            raise ValueError(
+                "`encoder` must give one capsule for each class, of shape (batch, "
+                f"classes, dim). Received: an output of shape {shape}. End it with a "
+                "`CapsuleLayer`; the classifier adds `CapsuleActivation` itself."
+            )
+        self._num_classes: int = self.activation(capsules).shape[1]
+        if self.decoder is not None:
+            _check_sizes_match(self._input_shape, self._decode(capsules).shape)
+
+    def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
+        return self.activation(self.encoder(inputs, training=training))
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return pose_shape(self.encoder.compute_output_shape(input_shape))[:-1]
+
+    def encode(self, x: Any, *, batch_size: int | None = None) -> Capsules:
+        """Returns the class capsules of `x`, which is anything that `predict` takes."""
+        return self.encoder.predict(x, batch_size=batch_size, verbose=0)
+
+    def reconstruct(
+        self, x: Any, labels: Any = None, *, batch_size: int | None = None
+    ) -> Array:
+        """Redraws `x` from the labelled classes' capsules, or from the most active."""
+        if self.decoder is None:
+            raise ValueError(
+                "`reconstruct` needs a decoder, and this model has none. Build it with "
+                "`decoder=True`, or pass a decoder to `CapsuleClassifier`."
+            )
+        self._build_for(x)
+        capsules = self.encode(x, batch_size=batch_size)
+        count = len(keras.tree.flatten(capsules)[0])
+        if labels is not None:
+            labels = np.asarray(labels)
+            check_labels(labels, self.output_shape)
+            if len(labels) != count:
+                raise ValueError(
+                    f"`labels` must have one entry for each of the {count} samples. "
+                    f"Received: {len(labels)}."
+                )
+        masked = self._mask(capsules, labels)
+        decoded = self.decoder.predict(masked, batch_size=batch_size, verbose=0)
+        return np.asarray(decoded, self.variable_dtype).reshape(count, *self.input_shape[1:])
+
+    def compile(self, optimizer: Any = "adam", loss: Any = None, *args: Any, **kwargs: Any) -> None:
+        """Works as in Keras, with `MarginLoss` when no loss is given."""
+        super().compile(optimizer, MarginLoss() if loss is None else loss, *args, **kwargs)
+
+    def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Works as in Keras, after checking the labels and the pixels' scale."""
+        validation = kwargs.get("validation_data")
+        if isinstance(validation, tuple | list) and len(validation) > 1:
+            self._checked(*validation[:2])
+        elif validation is not None:
+            kwargs["validation_data"] = self._checked(validation, None)
+        return super().fit(self._checked(x, y), y, *args, **kwargs)
+
+    def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Works as in Keras, after checking the labels and the pixels' scale."""
+        # `fit` passes this flag after each epoch, with data that it has checked.
+        if not kwargs.get("_use_cached_eval_dataset"):
+            x = self._checked(x, y)
+        return super().evaluate(x, y, *args, **kwargs)
+
+    def train_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super().train_on_batch(self._checked(x, y), y, *args, **kwargs)
+
+    def test_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super().test_on_batch(self._checked(x, y), y, *args, **kwargs)
+
+    def train_step(self, *args: Any) -> Any:
+        if self.decoder is None:
+            return super().train_step(*args)
+        tf = _tensorflow()
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(args[0])
+        with tf.GradientTape() as tape:
+            scores, loss = self._scores_and_loss(x, y, sample_weight, training=True)
+            loss = self.optimizer.scale_loss(loss)
+        weights = self.trainable_weights
+        self.optimizer.apply(tape.gradient(loss, weights), weights)
+        return self.compute_metrics(x, y, scores, sample_weight)
+
+    def test_step(self, *args: Any) -> Any:
+        if self.decoder is None:
+            return super().test_step(*args)
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(args[-1])
+        scores, _ = self._scores_and_loss(x, y, sample_weight, training=False)
+        return self.compute_metrics(x, y, scores, sample_weight)
+
+    def get_config(self) -> Config:
+        return {
+            **super().get_config(),
+            "encoder": keras.saving.serialize_keras_object(self.encoder),
+            "decoder": keras.saving.serialize_keras_object(self.decoder),
+            "reconstruction_weight": self.reconstruction_weight,
+            "pixel_range": self.pixel_range,
+        }
+
+    @classmethod
+    def from_config(cls, config: Config) -> Self:
+        parts = {
+            key: keras.saving.deserialize_keras_object(config[key])
+            for key in ("encoder", "decoder")
+        }
+        return cls(**{**config, **parts})
+
+    def compile_from_config(self, config: Config) -> None:
+        # Keras skips this for a model that overrides `compile`, and training could
+        # then not resume.
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.built and self.optimizer is not None:
+            self.optimizer.build(self.trainable_variables)
+
+    def _scores_and_loss(
+        self, x: Tensor, y: Tensor, sample_weight: Tensor | None, training: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Runs the encoder once for both terms, and logs the loss as Keras does."""
+        replicas = _tensorflow().distribute.get_strategy().num_replicas_in_sync
+        capsules = self.encoder(x, training=training)
+        scores = self.activation(capsules)
+        decoded = self._decode(capsules, y, training)
+        loss = self.compute_loss(x, y, scores, sample_weight, training)
+        error = ReconstructionLoss()(x, decoded, sample_weight)
+        loss += self.reconstruction_weight * error
+        # Each replica holds only its share of the loss.
+        tracker = next(metric for metric in self.metrics if metric.name == "loss")
+        tracker.update_state(loss * replicas, sample_weight=ops.shape(x)[0])
+        return scores, loss
+
+    def _mask(self, capsules: Capsules, labels: Tensor | None) -> Tensor:
+        return self.masking(capsules if labels is None else [capsules, labels])
+
+    def _decode(
+        self, capsules: Capsules, labels: Tensor | None = None, training: bool = False
+    ) -> Tensor:
+        return self.decoder(self._mask(capsules, labels), training=training)
+
+    def _build_for(self, x: Any) -> None:
+        if not self.built:
+            self.build(np.shape(x))
+
+    def _checked(self, x: Any, y: Any) -> Any:
+        inputs, labels, x = visible_data(x, y)
+        if inputs is not None:
+            self._build_for(inputs)
+            check_targets(labels, self._num_classes)
+            if self.decoder is not None and self.pixel_range is not None:
+                check_pixels(np.asarray(inputs), *self.pixel_range)
+        return x
+
+
+def _checked_range(limits: Any) -> tuple[float, float] | None:
+    if limits is None:
+        return None
+    if np.shape(limits) != (2,) or not limits[0] < limits[1]:
+        raise invalid("pixel_range", "None or (low, high), with low below high", limits)
+    return float(limits[0]), float(limits[1])
+
+
+def _check_sizes_match(input_shape: Shape, decoded_shape: Shape) -> None:
+    sizes = [[size or 0 for size in shape[1:]] for shape in (input_shape, decoded_shape)]
+    wanted, drawn = map(math.prod, sizes)
+    if wanted != drawn or not wanted:
+        raise ValueError(
+            "`decoder` must give as many values as one input has, and that number must "
+            f"be known. Received: inputs of shape {tuple(input_shape)} and a decoder "
+            f"output of shape {tuple(decoded_shape)}."
+        )
+
+
+def _tensorflow() -> Any:
+    if keras.backend.backend() != "tensorflow":
+        raise RuntimeError(
+            "Training or evaluating with a decoder needs Keras's TensorFlow backend. "
+            f"Received: {keras.backend.backend()!r}. Set KERAS_BACKEND=tensorflow, or "
+            "build the model without a decoder."
+        )
+    import tensorflow
+
+    return tensorflow

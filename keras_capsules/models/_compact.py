@@ -1,0 +1,138 @@
+"""A small capsule network that sizes itself to its input."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import keras
+
+from keras_capsules._arguments import boolean, positive_int
+from keras_capsules.layers import CapsuleLayer, PrimaryCapsule2D
+from keras_capsules.models._classifier import CapsuleClassifier
+from keras_capsules.models._image_shape import image_shape
+from keras_capsules.routing import Routing
+
+# The stem halves each side until it is this long or less.
+_FINAL_SIDE = 8
+# A longer side is halved by the very first convolution, to save time.
+_FULL_RESOLUTION_SIDE = 64
+_LEAST_STAGES = 3
+# The paper's weight of 0.0005, times the 784 pixels that it was chosen for.
+_MEAN_ERROR_WEIGHT = 0.392
+
+
+@dataclass(frozen=True)
+class _Stage:
+    """One convolution of the stem, and the grid that it gives."""
+
+    filters: int
+    strides: tuple[int, ...]
+    grid: tuple[int, ...]
+
+
+def compact_capsnet(
+    input_shape: Sequence[int],
+    num_classes: int,
+    *,
+    decoder: bool = False,
+    routing: str | Routing = "dynamic",
+    filters: int = 16,
+    primary_capsules: int = 8,
+    primary_dim: int = 8,
+    capsule_dim: int = 16,
+    name: str = "compact_capsnet",
+) -> CapsuleClassifier:
+    """Builds a small, quick capsule network for images of any size from 8x8.
+
+    3x3 convolutions with batch normalisation halve each side until it is at most 8.
+    Primary and class capsules follow. Larger images add convolutions, not capsules, so
+    the model stays small.
+
+    Args:
+        input_shape: `(height, width, channels)`.
+        num_classes: The number of class capsules.
+        decoder: Also learn to redraw the image, which must then lie in 0..1.
+        routing: The class layer's algorithm.
+        filters: The width of the first convolution. The next two double it.
+        primary_capsules: The number of primary capsules at each position.
+        primary_dim: The number of components in a primary capsule.
+        capsule_dim: The number of components in a class capsule.
+        name: The model's name.
+
+    Returns:
+        A built, uncompiled model.
+
+    Example:
+        >>> kc.models.compact_capsnet((96, 128, 3), 5).output_shape
+        (None, 5)
+    """
+    shape = image_shape(input_shape, least=8, fix="Enlarge or pad the images.")
+    num_classes = positive_int("num_classes", num_classes)
+    stages = _plan_stem(shape[:2], positive_int("filters", filters))
+
+    x = images = keras.Input(shape, name="image")
+    for stage in stages:
+        x = keras.layers.Conv2D(
+            stage.filters,
+            3,
+            strides=stage.strides,
+            padding="same",
+            use_bias=False,
+            data_format="channels_last",
+        )(x)
+        # The usual momentum of 0.99 leaves stale statistics after a short run.
+        x = keras.layers.BatchNormalization(momentum=0.9)(x)
+        x = keras.layers.ReLU()(x)
+    parts = PrimaryCapsule2D(
+        positive_int("primary_capsules", primary_capsules),
+        positive_int("primary_dim", primary_dim),
+        # An even side needs a wider window, or its last row would go unread.
+        kernel_size=[3 if side % 2 else 4 for side in stages[-1].grid],
+        strides=2,
+        name="primary_capsules",
+    )(x)
+    classes = CapsuleLayer(num_classes, capsule_dim, routing=routing, name="class_capsules")
+
+    return CapsuleClassifier(
+        keras.Model(images, classes(parts), name="encoder"),
+        _mirrored_decoder(num_classes * capsule_dim, stages, shape)
+        if boolean("decoder", decoder)
+        else None,
+        reconstruction_weight=_MEAN_ERROR_WEIGHT / math.prod(shape),
+        pixel_range=(0, 1),
+        name=name,
+    )
+
+
+def _plan_stem(grid: tuple[int, ...], filters: int) -> list[_Stage]:
+    stages: list[_Stage] = []
+    while len(stages) < _LEAST_STAGES or max(grid) > _FINAL_SIDE:
+        limit = _FINAL_SIDE if stages else _FULL_RESOLUTION_SIDE
+        strides = tuple(2 if side > limit else 1 for side in grid)
+        grid = tuple(math.ceil(side / 2) if side > limit else side for side in grid)
+        stages.append(_Stage(filters * 2 ** min(len(stages), 2), strides, grid))
+    return stages
+
+
+def _mirrored_decoder(
+    width: int, stages: list[_Stage], shape: tuple[int, int, int]
+) -> keras.Model:
+    """Undoes the stem's strides. A dense decoder would grow with the pixel count."""
+    filters = stages[0].filters
+    masked = keras.Input((width,), name="masked_capsules")
+    x = keras.layers.Dense(128, activation="relu")(masked)
+    x = keras.layers.Dense(math.prod(stages[-1].grid) * filters, activation="relu")(x)
+    x = keras.layers.Reshape((*stages[-1].grid, filters))(x)
+    for stage in reversed(stages):
+        is_last = stage is stages[0]
+        x = keras.layers.Conv2DTranspose(
+            shape[2] if is_last else filters,
+            4,
+            strides=stage.strides,
+            padding="same",
+            activation="sigmoid" if is_last else "relu",
+            data_format="channels_last",
+        )(x)
+    excess = [(0, x.shape[axis + 1] - shape[axis]) for axis in range(2)]
+    x = keras.layers.Cropping2D(excess, data_format="channels_last")(x)
+    return keras.Model(masked, x, name="decoder")

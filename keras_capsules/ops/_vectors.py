@@ -1,0 +1,111 @@
+"""Length and squash, finite in value and gradient from zero to the largest float."""
+
+import keras
+from keras import ops
+
+from keras_capsules._arguments import invalid
+from keras_capsules._forms import current_form
+from keras_capsules._types import Tensor
+from keras_capsules.ops._precision import dtype_of, widen
+from keras_capsules.ops._reductions import total
+
+# Added under every square root, whose slope at zero is infinite.
+EPSILON = 1e-7
+
+
+def squash(x: Tensor, axis: int = -1) -> Tensor:
+    """Shrinks each vector to a length below one, keeping its direction.
+
+        squash(x) = x * |x| / (1 + |x|^2)
+
+    Args:
+        x: Vectors. Half precision is widened to float32 for the arithmetic.
+        axis: The axis that holds one vector's components.
+
+    Returns:
+        A tensor with the shape and floating-point type of `x`.
+
+    Example:
+        >>> np.array(kc.ops.squash([3.0, 4.0])).round(4)
+        array([0.5769, 0.7692], dtype=float32)
+    """
+    x = _as_vectors(x, axis)
+    return ops.cast(_squash(widen(x), axis), dtype_of(x))
+
+
+def length(x: Tensor, axis: int = -1) -> Tensor:
+    """Measures each vector, with a gradient that stays finite at zero.
+
+        length(x) = sqrt(|x|^2 + 1e-7)
+
+    Args:
+        x: Vectors. Half precision is widened to float32 for the arithmetic.
+        axis: The axis that holds one vector's components.
+
+    Returns:
+        A tensor with the floating-point type of `x`, and its shape less `axis`.
+
+    Example:
+        >>> round(float(kc.ops.length([3.0, 4.0])), 4)
+        5.0
+    """
+    x = _as_vectors(x, axis)
+    return ops.cast(ops.squeeze(_length(widen(x), axis), axis), dtype_of(x))
+
+
+def _squash(x: Tensor, axis: int) -> Tensor:
+    match current_form().norms:
+        case "rescaled":
+            scale = _overflow_scale(x, axis)
+            x = x / scale
+            squared = _squared_length(x, axis)
+            return x * (ops.sqrt(squared + EPSILON) / (scale**-2 + squared))
+        case "plain":
+            squared = _squared_length(x, axis)
+            return x * (ops.sqrt(squared + EPSILON) / (1.0 + squared))
+        case "rsqrt":
+            squared = _squared_length(x, axis)
+            shrink = ops.rsqrt(1.0 + squared)
+            return (x * shrink) * (ops.sqrt(squared + EPSILON) * shrink)
+        case "normalize":
+            # Normalising [x, 1] leaves 1 / sqrt(1 + |x|^2) in the last place.
+            x = ops.moveaxis(x, axis, -1)
+            padding = [(0, 0)] * (len(x.shape) - 1) + [(0, 1)]
+            shrink = ops.normalize(ops.pad(x, padding, constant_values=1.0))[..., -1:]
+            return ops.moveaxis(ops.normalize(x) * (1.0 - shrink * shrink), -1, axis)
+
+
+def _length(x: Tensor, axis: int) -> Tensor:
+    match current_form().norms:
+        case "rescaled":
+            scale = _overflow_scale(x, axis)
+            return scale * ops.sqrt(_squared_length(x / scale, axis) + EPSILON)
+        case "plain" | "rsqrt":
+            return ops.sqrt(_squared_length(x, axis) + EPSILON)
+        case "normalize":
+            # L2_NORMALIZATION takes the last axis only.
+            x = ops.moveaxis(x, axis, -1)
+            projected = total(x * ops.normalize(x), -1, keepdims=True)
+            return ops.moveaxis(projected, -1, axis)
+
+
+def _squared_length(x: Tensor, axis: int) -> Tensor:
+    # Not `ops.square`, which has no integer kernel.
+    return total(x * x, axis, keepdims=True)
+
+
+def _overflow_scale(x: Tensor, axis: int) -> Tensor:
+    """Returns a divisor that makes `x` safe to square; 1 for all ordinary vectors."""
+    largest = ops.max(ops.abs(ops.stop_gradient(x)), axis, keepdims=True)
+    return ops.maximum(largest / 1024.0, 1.0)
+
+
+def _as_vectors(x: Tensor, axis: int) -> Tensor:
+    if not keras.backend.is_keras_tensor(x):
+        x = ops.convert_to_tensor(x)
+    rank = len(x.shape)
+    if not isinstance(axis, int) or not -rank <= axis < rank:
+        raise invalid("axis", f"an axis of `x`, whose shape is {tuple(x.shape)}", axis)
+    if not keras.backend.is_float_dtype(dtype_of(x)):
+        x = ops.cast(x, keras.config.floatx())
+    return x

@@ -1,0 +1,7 @@
+"""Routing algorithms, and the votes that they work on."""
+
+from keras_capsules.routing._dynamic import DynamicRouting
+from keras_capsules.routing._routing import Routing, RoutingResult
+from keras_capsules.routing._votes import Votes
+
+__all__ = ["DynamicRouting", "Routing", "RoutingResult", "Votes"]

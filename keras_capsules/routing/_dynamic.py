@@ -1,0 +1,72 @@
+"""Routing by agreement."""
+
+from typing import Any
+
+from keras import ops
+
+from keras_capsules._arguments import boolean, positive_int
+from keras_capsules._saving import saveable
+from keras_capsules._types import Config
+from keras_capsules.ops import length, squash
+from keras_capsules.routing._routing import Routing, RoutingResult
+from keras_capsules.routing._votes import Votes
+
+
+@saveable
+class DynamicRouting(Routing):
+    """Sends each child to the parents that agree with its votes.
+
+    With votes U, and logits b that start at zero for every sample, each pass does
+
+        c_ij = softmax over parents j of b_ij
+        v_j  = squash(sum_i c_ij U_ij + bias_j)
+        b_ij = b_ij + U_ij . v_j
+
+    Args:
+        iterations: The number of passes. With one, all couplings are equal.
+        leaky: Let a child also choose "none of these", whose logit stays zero.
+        stop_gradient: Treat the couplings as constants in the backward pass, which
+            is faster. Outputs do not change. The paper does not do this.
+
+    Example:
+        >>> routing = kc.routing.DynamicRouting(2, leaky=True)
+        >>> kc.CapsuleLayer(10, 16, routing=routing).routing.iterations
+        2
+
+    Reference:
+        Sabour, Frosst and Hinton, "Dynamic Routing Between Capsules", 2017.
+    """
+
+    def __init__(
+        self,
+        iterations: int = 3,
+        *,
+        leaky: bool = False,
+        stop_gradient: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.iterations = positive_int("iterations", iterations)
+        self.leaky = boolean("leaky", leaky)
+        self.stop_gradient = boolean("stop_gradient", stop_gradient)
+
+    def route(self, votes: Votes) -> RoutingResult:
+        couplings = votes.normalize(0, leaky=self.leaky)
+        poses = squash(votes.weighted_sum(couplings))
+        # Agreement is linear, so summing the poses replaces summing the larger logits.
+        summed_poses = poses
+        for _ in range(self.iterations - 1):
+            couplings = votes.normalize(votes.agreement(summed_poses), leaky=self.leaky)
+            if self.stop_gradient:
+                couplings = ops.stop_gradient(couplings)
+            poses = squash(votes.weighted_sum(couplings))
+            summed_poses = summed_poses + poses
+        return RoutingResult(poses, length(poses), couplings)
+
+    def get_config(self) -> Config:
+        return {
+            **super().get_config(),
+            "iterations": self.iterations,
+            "leaky": self.leaky,
+            "stop_gradient": self.stop_gradient,
+        }

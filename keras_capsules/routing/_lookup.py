@@ -1,0 +1,28 @@
+"""Turns a layer's `routing` argument into an algorithm of its own."""
+
+import keras
+
+from keras_capsules._arguments import invalid
+from keras_capsules._types import Config
+from keras_capsules.routing._dynamic import DynamicRouting
+from keras_capsules.routing._routing import Routing
+
+_BY_NAME = {"dynamic": DynamicRouting}
+
+
+def new_routing(routing: str | Routing | Config, dtype: keras.DTypePolicy) -> Routing:
+    """Returns an unbuilt copy of `routing` with the dtype policy of its host."""
+    if isinstance(routing, dict) and "class_name" in routing:
+        routing = keras.saving.deserialize_keras_object(routing)
+    elif isinstance(routing, str) and routing in _BY_NAME:
+        routing = _BY_NAME[routing]()
+    if not isinstance(routing, Routing):
+        raise invalid(
+            "routing",
+            f"{', '.join(map(repr, _BY_NAME))} or a `Routing` instance",
+            routing,
+            "To set the number of passes, use `routing=kc.routing.DynamicRouting(3)`.",
+        )
+    copy: Routing = type(routing).from_config(routing.get_config())
+    copy.dtype_policy = dtype
+    return copy

@@ -1,0 +1,58 @@
+"""The base class of routing algorithms."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from keras_capsules._types import Shape, Tensor
+from keras_capsules.routing._votes import Votes
+
+
+@dataclass(frozen=True)
+class RoutingResult:
+    """What routing decided.
+
+    Attributes:
+        poses: `(batch, parents, dim)`.
+        activations: `(batch, parents)`, how strongly each parent is present.
+        couplings: The share of each child that went to each parent in the last pass.
+            A `Routing` gives links; `layer.route` gives `(batch, children, parents)`.
+    """
+
+    poses: Tensor
+    activations: Tensor
+    couplings: Tensor
+
+
+class Routing(keras.layers.Layer):
+    """An algorithm that decides which children belong to which parents.
+
+    A subclass implements `route`, and `build` if it has weights. A capsule layer
+    makes its own copy from the config, so one instance can configure many layers.
+
+    Example:
+        >>> class MeanRouting(kc.routing.Routing):
+        ...     def route(self, votes):
+        ...         couplings = votes.normalize(0)
+        ...         poses = kc.ops.squash(votes.weighted_sum(couplings))
+        ...         return kc.routing.RoutingResult(
+        ...             poses, kc.ops.length(poses), couplings
+        ...         )
+        >>> kc.CapsuleLayer(3, 4, routing=MeanRouting())(np.ones((2, 5, 8))).shape
+        TensorShape([2, 3, 4])
+    """
+
+    def build(self, votes_shape: Shape) -> None:
+        """Creates weights for votes of shape `(batch, children, parents, dim)`."""
+
+    def route(self, votes: Votes) -> RoutingResult:
+        """Returns the parents that `votes` agree on."""
+        raise NotImplementedError(
+            f"{type(self).__name__} must implement `route(self, votes)` and return a "
+            "`RoutingResult`. For a ready algorithm, use `DynamicRouting`."
+        )
+
+    def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
+        """Adds a weight that, like the votes, stays wide under mixed precision."""
+        return super().add_weight(*args, **{"autocast": False, **kwargs})

@@ -1,0 +1,92 @@
+"""The interface between a layer's geometry and a routing algorithm."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from keras import ops
+
+from keras_capsules._types import Tensor
+from keras_capsules.ops._precision import dtype_of
+from keras_capsules.ops._reductions import softmax
+
+
+class Votes(ABC):
+    """Every child's prediction of every parent's pose, computed only as needed.
+
+    The votes of a layer, `(batch, children, parents, dim)`, are its largest tensor by
+    far, and most algorithms need only sums and dot products of them. A `Votes` object
+    gives those in the fastest way that the layer knows, in at least float32.
+
+    Poses are always `(batch, parents, dim)`. Logits, agreements and couplings are
+    *links*: one value for each sample, child and parent, in whichever axis order is
+    fastest. Combine links elementwise, and use `pack` and `unpack` for anything else.
+    A Python number stands for links that are all equal, and costs no memory.
+
+    Attributes:
+        num_parents: The number of output capsules.
+        dim: The number of components in a vote.
+    """
+
+    # Where links keep the axes of (batch, children, parents), as for `ops.transpose`.
+    _link_order: ClassVar[tuple[int, int, int]] = (0, 2, 1)
+
+    def __init__(self, children: Tensor, kernel: Tensor, bias: Tensor | None) -> None:
+        self._children = children
+        self._kernel = kernel
+        self._bias = bias
+        self.num_parents: int = kernel.shape[-3]
+        self.dim: int = kernel.shape[-1]
+
+    def weighted_sum(self, couplings: Tensor | float) -> Tensor:
+        """Returns poses: each parent's votes, weighted and summed, plus its bias."""
+        if isinstance(couplings, int | float):
+            poses = self._sum() * float(couplings)
+        else:
+            poses = self._weighted_sum(couplings)
+        return poses if self._bias is None else poses + self._bias
+
+    @abstractmethod
+    def agreement(self, poses: Tensor) -> Tensor:
+        """Returns links: the dot product of each vote with its parent's pose."""
+
+    def normalize(self, logits: Tensor | float, *, leaky: bool = False) -> Tensor:
+        """Returns couplings: a softmax over the parents that compete for each child.
+
+        Args:
+            logits: Links.
+            leaky: Add a competitor whose logit is zero, and discard its share.
+        """
+        if isinstance(logits, int | float):
+            if logits == 0:
+                return 1.0 / (self.num_parents + leaky)
+            logits = self.pack(self.unpack(logits))
+        axis = self._link_order.index(2)
+        if not leaky:
+            return softmax(logits, axis)
+        padded = ops.pad(logits, [(0, int(each == axis)) for each in range(3)])
+        return softmax(padded, axis)[(*[slice(None)] * axis, slice(self.num_parents))]
+
+    def materialize(self) -> Tensor:
+        """Returns all votes, `(batch, children, parents, dim)`. This is the slow way."""
+        if len(self._kernel.shape) == 3:
+            return ops.einsum("bid,jde->bije", self._children, self._kernel)
+        return ops.einsum("bid,ijde->bije", self._children, self._kernel)
+
+    def pack(self, values: Tensor) -> Tensor:
+        """Turns `(batch, children, parents)` into links. An axis of 1 broadcasts."""
+        return ops.transpose(values, self._link_order)
+
+    def unpack(self, links: Tensor | float) -> Tensor:
+        """Turns links into `(batch, children, parents)`."""
+        if isinstance(links, int | float):
+            shape = (*ops.shape(self._children)[:2], self.num_parents)
+            return ops.full(shape, links, dtype_of(self._children))
+        return ops.transpose(links, [self._link_order.index(axis) for axis in range(3)])
+
+    @abstractmethod
+    def _sum(self) -> Tensor:
+        """Returns poses: each parent's votes, summed."""
+
+    @abstractmethod
+    def _weighted_sum(self, couplings: Tensor) -> Tensor:
+        """Returns `weighted_sum` without the bias."""
