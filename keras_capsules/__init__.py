@@ -14,13 +14,4 @@ from keras_capsules.layers import CapsuleLayer
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "CapsuleLayer",
-    "datasets",
-    "export",
-    "layers",
-    "losses",
-    "models",
-    "ops",
-    "routing",
-]
+__all__ = ["CapsuleLayer", "datasets", "export", "layers", "losses", "models", "ops", "routing"]

@@ -107,5 +107,5 @@ def _fail_in_graph_unless(valid: Tensor, rule: str) -> Tensor:
     and the error quotes the op's name.
     """
     with keras.name_scope(rule):
-        found = ops.take(ops.ones((1,), "int32"), ops.cast(~valid, "int32"))
+        found = ops.take(ops.ones((1,), "int32"), ops.where(valid, 0, 1))
     return valid & ops.equal(found, 1)

@@ -33,7 +33,7 @@ def read_folder(folder: Path) -> Dataset:
 
 
 def _read_split(folder: Path, split: str) -> tuple[Array, Array]:
-    images_path, labels_path = _find(folder, split, "images"), _find(folder, split, "labels")
+    images_path, labels_path = (_find(folder, split, "images"), _find(folder, split, "labels"))
     images, labels = _read(images_path, ranks=(3, 4)), _read(labels_path, ranks=(1,))
     if len(images) != len(labels):
         raise ValueError(

@@ -23,6 +23,9 @@ _FEATURE_MAP_LAYERS = (
     keras.layers.UpSampling3D,
 )
 
+# A user who reaches for these is making capsules on purpose.
+_REGROUPING_LAYERS = (keras.layers.Lambda, keras.layers.Permute, keras.layers.Reshape)
+
 _FIX = (
     "Turn a feature map into capsules with `kc.layers.PrimaryCapsule2D`, or group "
     "features yourself with `keras.layers.Reshape((-1, dim))` and `kc.layers.Squash()`."
@@ -68,7 +71,7 @@ class TakesCapsules(keras.layers.Layer):
 def _feature_map_source(tensor: Tensor) -> keras.layers.Layer | None:
     """Finds the convolution or pooling behind a symbolic tensor, if there is one.
 
-    Looks through nested models, and through Keras's own layers that keep the shape,
+    Looks through nested models, and through Keras's own layers that keep the channels,
     such as activations, normalisation and dropout.
     """
     seen = set()
@@ -79,7 +82,7 @@ def _feature_map_source(tensor: Tensor) -> keras.layers.Layer | None:
             return source
         if isinstance(source, keras.Model):
             earlier = getattr(source, "outputs", None)
-        elif type(source).__module__.startswith("keras."):
+        elif _passes_features_on(source):
             earlier = source.input
         else:
             return None
@@ -95,3 +98,10 @@ def _feature_map_source(tensor: Tensor) -> keras.layers.Layer | None:
         seen.add(id(source))
         tensor = same_shape[0]
     return None
+
+
+def _passes_features_on(source: object) -> bool:
+    is_stock_layer = type(source).__module__.startswith("keras.") and isinstance(
+        source, keras.layers.Layer
+    )
+    return is_stock_layer and not isinstance(source, _REGROUPING_LAYERS)

@@ -57,8 +57,9 @@ class CapsuleMask(TakesCapsules):
         poses = saturating_cast(pose_of(capsules), self.compute_dtype)
         _, classes, dim = poses.shape
         if labels is None:
-            labels = ops.argmax(activation_of(capsules), axis=-1)
-            keep = ops.equal(ops.expand_dims(labels, -1), ops.arange(classes))
+            # Keras writes `argmax` with an op that TFLite lacks.
+            _, most_active = ops.top_k(activation_of(capsules), 1)
+            keep = ops.equal(most_active, ops.arange(classes))
         else:
             keep = encode_labels(labels, tuple(poses.shape[:-1])).targets
         keep = ops.cast(ops.expand_dims(keep, -1), self.compute_dtype)

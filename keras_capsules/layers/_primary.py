@@ -50,9 +50,7 @@ class PrimaryCapsule(WeightedCapsules):
             bias_constraint=bias_constraint,
             **kwargs,
         )
-        window = Window.checked(
-            len(self._grid_axes), kernel_size, strides, padding, dilation_rate
-        )
+        window = Window.checked(len(self._grid_axes), kernel_size, strides, padding, dilation_rate)
         self.kernel_size = window.kernel_size
         self.strides = window.strides
         self.padding = window.padding
@@ -81,9 +79,7 @@ class PrimaryCapsule(WeightedCapsules):
         # Squashing before the grid is restored keeps exported tensors within rank 4.
         vectors = ops.reshape(saturating_cast(features, dtype), (-1, self.capsule_dim))
         grid = ops.shape(features)[1:-1]
-        return ops.reshape(
-            squash(vectors), (-1, *grid, self.num_capsules, self.capsule_dim)
-        )
+        return ops.reshape(squash(vectors), (-1, *grid, self.num_capsules, self.capsule_dim))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         self._check_input(input_shape)

@@ -44,8 +44,7 @@ class Window:
     def output_grid(self, grid: Shape) -> tuple[int | None, ...]:
         axes = zip(grid, self.least_grid, self.strides, strict=True)
         return tuple(
-            None if size is None else (size - least) // stride + 1
-            for size, least, stride in axes
+            None if size is None else (size - least) // stride + 1 for size, least, stride in axes
         )
 
     def check_fits(self, grid: Shape, layer_name: str) -> None:

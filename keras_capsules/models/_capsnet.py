@@ -95,9 +95,7 @@ def capsnet(
     )
 
 
-def _dense_decoder(
-    width: int, hidden_units: Sequence[int], shape: tuple[int, ...]
-) -> keras.Model:
+def _dense_decoder(width: int, hidden_units: Sequence[int], shape: tuple[int, ...]) -> keras.Model:
     depth = len(hidden_units) if isinstance(hidden_units, Sequence) else 1
     x = masked = keras.Input((width,), name="masked_capsules")
     for units in positive_ints("decoder_units", hidden_units, depth):

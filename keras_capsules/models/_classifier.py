@@ -68,9 +68,8 @@ class CapsuleClassifier(keras.Model):
         if not isinstance(decoder, keras.Model | None):
             raise invalid("decoder", "a `keras.Model` or None", decoder, fix)
         self.encoder = encoder
-        self.decoder = decoder
+        self.decoder: Any = decoder
         self.activation = CapsuleActivation(dtype=self.dtype_policy, name="scores")
-        self.masking = None
         if decoder is not None:
             self.masking = CapsuleMask(dtype=self.dtype_policy, name="masking")
         self.reconstruction_weight = number("reconstruction_weight", reconstruction_weight)
@@ -103,7 +102,7 @@ class CapsuleClassifier(keras.Model):
             )
         self._num_classes: int = self.activation(capsules).shape[1]
         if self.decoder is not None:
-            _check_sizes_match(self._input_shape, self._decode(capsules).shape)
+            _check_decoder(self.decoder, self._mask(capsules, None), self._input_shape)
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         return self.activation(self.encoder(inputs, training=training))
@@ -111,13 +110,14 @@ class CapsuleClassifier(keras.Model):
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return pose_shape(self.encoder.compute_output_shape(input_shape))[:-1]
 
+    def compute_output_spec(self, inputs: Tensor, training: bool | None = None) -> Tensor:
+        return self.activation.compute_output_spec(self.encoder.compute_output_spec(inputs))
+
     def encode(self, x: Any, *, batch_size: int | None = None) -> Capsules:
         """Returns the class capsules of `x`, which is anything that `predict` takes."""
         return self.encoder.predict(x, batch_size=batch_size, verbose=0)
 
-    def reconstruct(
-        self, x: Any, labels: Any = None, *, batch_size: int | None = None
-    ) -> Array:
+    def reconstruct(self, x: Any, labels: Any = None, *, batch_size: int | None = None) -> Array:
         """Redraws `x` from the labelled classes' capsules, or from the most active."""
         if self.decoder is None:
             raise ValueError(
@@ -215,7 +215,7 @@ class CapsuleClassifier(keras.Model):
         replicas = _tensorflow().distribute.get_strategy().num_replicas_in_sync
         capsules = self.encoder(x, training=training)
         scores = self.activation(capsules)
-        decoded = self._decode(capsules, y, training)
+        decoded = self.decoder(self._mask(capsules, y), training=training)
         loss = self.compute_loss(x, y, scores, sample_weight, training)
         error = ReconstructionLoss()(x, decoded, sample_weight)
         loss += self.reconstruction_weight * error
@@ -226,11 +226,6 @@ class CapsuleClassifier(keras.Model):
 
     def _mask(self, capsules: Capsules, labels: Tensor | None) -> Tensor:
         return self.masking(capsules if labels is None else [capsules, labels])
-
-    def _decode(
-        self, capsules: Capsules, labels: Tensor | None = None, training: bool = False
-    ) -> Tensor:
-        return self.decoder(self._mask(capsules, labels), training=training)
 
     def _build_for(self, x: Any) -> None:
         if not self.built:
@@ -254,7 +249,15 @@ def _checked_range(limits: Any) -> tuple[float, float] | None:
     return float(limits[0]), float(limits[1])
 
 
-def _check_sizes_match(input_shape: Shape, decoded_shape: Shape) -> None:
+def _check_decoder(decoder: keras.Model, masked: Tensor, input_shape: Shape) -> None:
+    """Builds the decoder, and checks that it fits the encoder at both ends."""
+    declared = [each.shape[1:] for each in getattr(decoder, "inputs", None) or [masked]]
+    if declared != [masked.shape[1:]]:
+        raise ValueError(
+            "`decoder` must take the masked class capsules, flattened to "
+            f"(batch, {masked.shape[1]}). Received: one that takes {decoder.input_shape}."
+        )
+    decoded_shape = decoder(masked).shape
     sizes = [[size or 0 for size in shape[1:]] for shape in (input_shape, decoded_shape)]
     wanted, drawn = map(math.prod, sizes)
     if wanted != drawn or not wanted:

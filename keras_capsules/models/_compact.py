@@ -114,9 +114,7 @@ def _plan_stem(grid: tuple[int, ...], filters: int) -> list[_Stage]:
     return stages
 
 
-def _mirrored_decoder(
-    width: int, stages: list[_Stage], shape: tuple[int, int, int]
-) -> keras.Model:
+def _mirrored_decoder(width: int, stages: list[_Stage], shape: tuple[int, int, int]) -> keras.Model:
     """Undoes the stem's strides. A dense decoder would grow with the pixel count."""
     filters = stages[0].filters
     masked = keras.Input((width,), name="masked_capsules")

@@ -56,8 +56,7 @@ class FactoredVotes(Votes):
 
         batch = children.shape[0] or _ASSUMED_BATCH
         self._block_size = max(
-            _BLOCK_VALUES // (self._rows * batch),
-            math.ceil(self.num_parents / _MAX_BLOCKS),
+            _BLOCK_VALUES // (self._rows * batch), math.ceil(self.num_parents / _MAX_BLOCKS)
         )
         by_parent = ops.transpose(kernel, (1, 2, 0, 3))
         self._kernels = self._split(ops.reshape(by_parent, (-1, self._rows, self.dim)))

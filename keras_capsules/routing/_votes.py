@@ -74,14 +74,17 @@ class Votes(ABC):
 
     def pack(self, values: Tensor) -> Tensor:
         """Turns `(batch, children, parents)` into links. An axis of 1 broadcasts."""
+        values = ops.broadcast_to(values, self._unpacked_shape())
         return ops.transpose(values, self._link_order)
 
     def unpack(self, links: Tensor | float) -> Tensor:
         """Turns links into `(batch, children, parents)`."""
         if isinstance(links, int | float):
-            shape = (*ops.shape(self._children)[:2], self.num_parents)
-            return ops.full(shape, links, dtype_of(self._children))
+            return ops.full(self._unpacked_shape(), links, dtype_of(self._children))
         return ops.transpose(links, [self._link_order.index(axis) for axis in range(3)])
+
+    def _unpacked_shape(self) -> tuple[Tensor, ...]:
+        return (*ops.shape(self._children)[:2], self.num_parents)
 
     @abstractmethod
     def _sum(self) -> Tensor:

@@ -1,0 +1,110 @@
+"""Times CapsuleLayer beside two baselines and a peer, and checks how it scales.
+
+    python -m benchmarks.dense_routing --peer PATH/TO/capsulelayers.py
+
+Prints Markdown tables. Leave the machine otherwise idle.
+"""
+
+import argparse
+import dataclasses
+import statistics
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.measure import Job, Measurement, measure
+
+_HEADER = (
+    "| Layer | Forward, ms | Training step, ms | Step ÷ first row | Peak, MB "
+    "| Build and first step, s |\n|---|--:|--:|--:|--:|--:|"
+)
+
+
+def own_weights(base: Job, peer: Path | None) -> dict[str, Job]:
+    jobs = {"**CapsuleLayer**": base, "CapsuleLayer, XLA": replace(base, xla=True)}
+    rivals = {"Tile and map_fn": "tiled", "Einsum": "einsum"}
+    if peer:
+        rivals["Peer"] = str(peer)
+    for name, layer in rivals.items():
+        jobs[name] = replace(base, layer=layer)
+        jobs[f"{name}, XLA"] = replace(base, layer=layer, xla=True)
+    return jobs
+
+
+def shared_weights(base: Job) -> dict[str, Job]:
+    base = replace(base, share_weights=True)
+    return {
+        "**CapsuleLayer**": base,
+        "Einsum": replace(base, layer="einsum"),
+        "Einsum, XLA": replace(base, layer="einsum", xla=True),
+    }
+
+
+def scaling(base: Job) -> dict[str, Job]:
+    return {
+        "**CapsuleLayer**": base,
+        "10x the batch": replace(base, batch=10 * base.batch),
+        "10x the children": replace(base, children=10 * base.children),
+        "200 classes": replace(base, parents=200),
+    }
+
+
+def print_table(title: str, jobs: dict[str, Job], rounds: int) -> None:
+    # Taking turns spreads any drift in the machine's speed over all rows.
+    results = [[measure(job) for job in jobs.values()] for _ in range(rounds)]
+    medians = [
+        Measurement(*map(statistics.median, zip(*map(dataclasses.astuple, row), strict=True)))
+        for row in zip(*results, strict=True)
+    ]
+    print(f"\n### {title}\n\n{_HEADER}")
+    for name, each in zip(jobs, medians, strict=True):
+        print(
+            f"| {name} | {each.forward_ms:.1f} | {each.step_ms:.1f} "
+            f"| {each.step_ms / medians[0].step_ms:.1f} | {each.peak_mb:.0f} "
+            f"| {each.first_step_s:.1f} |"
+        )
+    sys.stdout.flush()
+
+
+def peer_file(text: str) -> Path:
+    path = Path(text).expanduser().resolve()
+    path = path / "capsulelayers.py" if path.is_dir() else path
+    if not path.is_file():
+        raise argparse.ArgumentTypeError(
+            f"must be capsulelayers.py or its folder; '{path}' does not exist"
+        )
+    return path
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument(
+        "--peer",
+        type=peer_file,
+        help="capsulelayers.py of XifengGuo/CapsNet-Keras, branch tf2.2; it is executed",
+    )
+    parser.add_argument(
+        "--rounds", type=int, choices=range(1, 10), default=3, help="processes for each row"
+    )
+    parser.add_argument("--only", choices=["own", "shared", "scaling", "shared-scaling"])
+    parser.add_argument("--quick", action="store_true", help="tiny sizes, to try it out")
+    arguments = parser.parse_args()
+
+    base = Job(batch=4, children=16, seconds=0.05) if arguments.quick else Job()
+    tables = {
+        "own": ("Own weights", own_weights(base, arguments.peer)),
+        "shared": ("Shared weights", shared_weights(base)),
+        "scaling": ("Scaling, own weights", scaling(base)),
+        "shared-scaling": ("Scaling, shared weights", scaling(replace(base, share_weights=True))),
+    }
+    print(
+        f"{base.children}x{base.child_dim} to {base.parents}x{base.dim}, batch "
+        f"{base.batch}, three iterations, float32."
+    )
+    for key, (title, jobs) in tables.items():
+        if arguments.only in (None, key):
+            print_table(title, jobs, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,32 @@
+"""How `keras-capsules train` optimises. Chosen on a validation split of Fashion-MNIST."""
+
+import math
+
+import keras
+
+BATCH_SIZE = 64
+
+_PEAK_LEARNING_RATES = {"compact_capsnet": 5e-3, "capsnet": 1e-3}
+_WEIGHT_DECAY = 0.1
+_WARMUP_SHARE = 0.1
+_IMAGES_TO_SEE = 420_000
+
+
+def default_epochs(num_images: int) -> int:
+    return max(3, min(30, round(_IMAGES_TO_SEE / num_images)))
+
+
+def optimizer(model_name: str, num_images: int, epochs: int) -> keras.Optimizer:
+    """Returns AdamW with a short warm-up and a cosine decay that ends with the run."""
+    steps = epochs * math.ceil(num_images / BATCH_SIZE)
+    warmup_steps = int(_WARMUP_SHARE * steps)
+    peak = _PEAK_LEARNING_RATES[model_name]
+    # The small floor lets a saved model go on learning.
+    schedule = keras.optimizers.schedules.CosineDecay(
+        peak / 25,
+        steps - warmup_steps,
+        alpha=0.01,
+        warmup_target=peak,
+        warmup_steps=max(1, warmup_steps),
+    )
+    return keras.optimizers.AdamW(schedule, weight_decay=_WEIGHT_DECAY)

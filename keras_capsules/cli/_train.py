@@ -1,0 +1,104 @@
+"""`keras-capsules train`."""
+
+import argparse
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_capsules import datasets, export, models
+from keras_capsules._files import replacing
+from keras_capsules.cli import _recipe
+from keras_capsules.cli._run_folder import KERAS_FILE, RESULTS_FILE, TFLITE_FILE, claim_run_folder
+
+_CALIBRATION_IMAGES = 200
+_VERIFICATION_IMAGES = 1000
+
+
+def train(arguments: argparse.Namespace) -> None:
+    data = datasets.load(arguments.data)
+    keras.utils.set_random_seed(arguments.seed)
+    try:
+        model = getattr(models, arguments.model)(data.input_shape, data.num_classes)
+    except ValueError as error:
+        raise ValueError(
+            f"--model {arguments.model} cannot take the images of '{data.name}': {error}"
+        ) from error
+    folder = claim_run_folder(arguments.out, overwrite=arguments.overwrite)
+    epochs = arguments.epochs or _recipe.default_epochs(len(data.x_train))
+    print(
+        f"Training {arguments.model} ({model.count_params():,} weights) on {data.name}: "
+        f"{len(data.x_train):,} images of {'x'.join(map(str, data.input_shape))} in "
+        f"{data.num_classes} classes"
+    )
+
+    start = time.perf_counter()
+    model.compile(
+        _recipe.optimizer(arguments.model, len(data.x_train), epochs), metrics=["accuracy"]
+    )
+    history = model.fit(
+        data.x_train,
+        data.y_train,
+        batch_size=_recipe.BATCH_SIZE,
+        epochs=epochs,
+        # A log file gets one line an epoch in place of the moving bar.
+        verbose=1 if sys.stdout.isatty() else 2,
+    ).history
+    seconds = time.perf_counter() - start
+    _save(model, folder)
+
+    print("Exporting to int8 and testing both models")
+    results = {
+        "data": data.name,
+        "model": arguments.model,
+        "class_names": data.class_names,
+        "weights": model.count_params(),
+        "epochs": epochs,
+        "seed": arguments.seed,
+        "train_seconds": round(seconds, 1),
+        **_export_and_test(model, data, folder, arguments.seed),
+        "history": history,
+    }
+    with replacing(folder / RESULTS_FILE) as draft:
+        draft.write_text(json.dumps(results, indent=2) + "\n")
+    print(
+        f"\nKeras test accuracy  {results['test_accuracy']:7.2%}  {folder / KERAS_FILE}\n"
+        f"int8 test accuracy   {results['tflite_accuracy']:7.2%}  {folder / TFLITE_FILE} "
+        f"({results['tflite_bytes']:,} bytes)\n"
+        f"Top-1 agreement      {results['tflite_agreement']:7.2%}  {folder / RESULTS_FILE}"
+    )
+
+
+def _save(model: keras.Model, folder: Path) -> None:
+    """Saves ahead of export, so that a failure there cannot cost the training."""
+    with replacing(folder / KERAS_FILE) as draft:
+        model.save(draft)
+    # An overwritten run's files would now describe another model.
+    for name in (TFLITE_FILE, RESULTS_FILE):
+        (folder / name).unlink(missing_ok=True)
+
+
+def _export_and_test(
+    model: keras.Model, data: datasets.Dataset, folder: Path, seed: int
+) -> dict[str, Any]:
+    # Drawn at random, since the training images may be sorted by class.
+    rows = np.random.default_rng(seed).permutation(len(data.x_train))
+    report = export.to_tflite(
+        model,
+        folder / TFLITE_FILE,
+        quantization="int8",
+        calibration_data=data.x_train[rows[:_CALIBRATION_IMAGES]],
+        verification_data=data.x_train[rows[-_VERIFICATION_IMAGES:]],
+    )
+    by_keras = model.predict(data.x_test, batch_size=128, verbose=0).argmax(-1)
+    by_tflite = export.TFLiteModel(report.path).predict(data.x_test).argmax(-1)
+    return {
+        "test_accuracy": float(np.mean(by_keras == data.y_test)),
+        "tflite_accuracy": float(np.mean(by_tflite == data.y_test)),
+        "tflite_agreement": float(np.mean(by_tflite == by_keras)),
+        "tflite_bytes": report.size_bytes,
+    }

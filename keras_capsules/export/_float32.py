@@ -1,0 +1,50 @@
+"""Runs a mixed-precision model in float32, the only float type that TFLite computes in."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import keras
+
+from keras_capsules.export._errors import ExportError
+
+
+@contextmanager
+def in_float32(model: keras.Model) -> Iterator[None]:
+    """Switches every layer to float32 inside the block, and back afterwards.
+
+    Mixed precision already keeps its weights in float32, so no copy is needed, and
+    models that cannot be cloned work too.
+    """
+    changed = [
+        (layer, layer.dtype_policy)
+        for layer in _all_layers(model)
+        if layer.compute_dtype in ("float16", "bfloat16", "float64")
+    ]
+    for layer, policy in changed:
+        if layer.weights and layer.variable_dtype != "float32":
+            raise ExportError(
+                f"Export needs float32 weights. Received: the layer '{layer.name}', with "
+                f"dtype policy '{policy.name}'. Build the model again in float32 or mixed "
+                "precision, and copy the weights with `set_weights`."
+            )
+    try:
+        for layer, _ in changed:
+            layer.dtype_policy = "float32"
+        yield
+    finally:
+        for layer, policy in changed:
+            layer.dtype_policy = policy
+
+
+def _all_layers(model: keras.Model) -> list[keras.layers.Layer]:
+    """Finds sublayers at any depth. `model.layers` stops at anything but a model."""
+    found: dict[int, keras.layers.Layer] = {}
+    pending = [model]
+    while pending:
+        each = pending.pop()
+        if isinstance(each, list | tuple):
+            pending.extend(each)
+        elif isinstance(each, keras.layers.Layer) and id(each) not in found:
+            found[id(each)] = each
+            pending.extend(vars(each).values())
+    return list(found.values())

@@ -1,0 +1,131 @@
+"""A model's inputs, and sample data to match them."""
+
+import inspect
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_capsules._types import Array, Tensor
+from keras_capsules.export._array_checks import check_equal_counts, checked_samples
+
+Samples = dict[str, Array]
+
+# A stream may never end.
+_MOST_STREAMED_SAMPLES = 2000
+_RANDOM_SAMPLES = 32
+
+
+@dataclass(frozen=True)
+class _Input:
+    name: str
+    shape: tuple[int | None, ...] | None
+    dtype: str | None
+
+
+class ModelInputs:
+    """Translates between what a model takes and the named arrays that a file takes."""
+
+    def __init__(self, model: keras.Model) -> None:
+        tensors = getattr(model, "inputs", None)
+        if not tensors:
+            # A subclassed model declares nothing, so its data has to tell.
+            self._structure: Any = "input_0"
+            self._inputs = [_Input("input_0", None, None)]
+            return
+        structure = tensors[0] if len(tensors) == 1 else model.input
+        if isinstance(getattr(model, "input", None), Mapping):
+            structure = model.input
+        if isinstance(structure, Mapping):
+            self._structure = {key: key for key in structure}
+        else:
+            names = [_name_of(each, index) for index, each in enumerate(tensors)]
+            self._structure = keras.tree.pack_sequence_as(structure, names)
+        pairs = zip(*map(keras.tree.flatten, (self._structure, structure)), strict=True)
+        self._inputs = [_Input(name, each.shape[1:], each.dtype) for name, each in pairs]
+
+    def pack(self, named: Mapping[str, Tensor]) -> Any:
+        """Arranges named values as the model takes them."""
+        return keras.tree.map_structure(named.get, self._structure)
+
+    def samples(self, argument: str, data: Any) -> Samples:
+        """Checks a user's arrays, `tf.data.Dataset` or generator against the inputs."""
+        is_stream = hasattr(data, "element_spec") or inspect.isgenerator(data)
+        if is_stream or isinstance(data, keras.utils.PyDataset):
+            samples = self._read_stream(argument, data)
+        else:
+            samples = self._read_batch(argument, data)
+        if not samples or count_samples(samples) == 0:
+            raise ValueError(f"`{argument}` must hold at least one sample. Received: none.")
+        return samples
+
+    def random_samples(self) -> Samples:
+        """Makes samples from 0 to 1, for a check when the user has given no data."""
+        rng = np.random.default_rng(0)
+        samples = {}
+        for each in self._inputs:
+            if each.shape is None or None in each.shape:
+                raise ValueError(
+                    f"A TFLite file has fixed sizes, and those of the input '{each.name}' "
+                    f"are unknown: {each.shape}. Pass samples as `verification_data`."
+                )
+            values = rng.random((_RANDOM_SAMPLES, *filter(None, each.shape)))
+            is_float = keras.backend.is_float_dtype(each.dtype)
+            samples[each.name] = _as_input(values if is_float else values.round(), each)
+        return samples
+
+    def _read_batch(self, argument: str, batch: Any) -> Samples:
+        names = [each.name for each in self._inputs]
+        if isinstance(batch, Mapping):
+            named = dict(batch)
+        elif len(names) > 1 and isinstance(batch, list | tuple) and len(batch) == len(names):
+            named = dict(zip(names, batch, strict=True))
+        else:
+            named = {names[0]: batch}
+        if set(named) != set(names):
+            received = f"keys {list(batch)}" if isinstance(batch, Mapping) else "one array"
+            raise ValueError(
+                f"`{argument}` must have an array for each of the model's inputs, "
+                f"{names}. Received: {received}."
+            )
+        samples = {
+            each.name: _as_input(checked_samples(argument, named[each.name], each.shape), each)
+            for each in self._inputs
+        }
+        check_equal_counts(argument, samples)
+        return samples
+
+    def _read_stream(self, argument: str, stream: Any) -> Samples:
+        if isinstance(stream, keras.utils.PyDataset):
+            steps = itertools.islice(itertools.count(), stream.num_batches)
+            stream = map(stream.__getitem__, steps)
+        batches = []
+        count = 0
+        for batch in stream:
+            # As in `fit`, a tuple is (x, y). TFLite's own generators yield [x].
+            if isinstance(batch, tuple) or (isinstance(batch, list) and len(batch) == 1):
+                batch = batch[0]
+            batches.append(self._read_batch(argument, batch))
+            count += count_samples(batches[-1])
+            if count >= _MOST_STREAMED_SAMPLES:
+                break
+        names = batches[0] if batches else ()
+        return {name: np.concatenate([each[name] for each in batches]) for name in names}
+
+
+def count_samples(samples: Samples) -> int:
+    return len(next(iter(samples.values())))
+
+
+def _name_of(tensor: keras.KerasTensor, index: int) -> str:
+    # The name that Keras invents for an input changes from run to run.
+    is_invented = tensor.name.startswith(("keras_tensor", "input_layer"))
+    return f"input_{index}" if is_invented else str(tensor.name)
+
+
+def _as_input(values: Array, model_input: _Input) -> Array:
+    dtype = model_input.dtype or "float32"
+    return values.astype("float32" if keras.backend.is_float_dtype(dtype) else dtype)

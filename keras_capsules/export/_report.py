@@ -1,0 +1,40 @@
+"""What the exporter found when it ran its own file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class ExportReport:
+    """A TFLite file, and how closely it follows the Keras model.
+
+    Attributes:
+        path: The file.
+        quantization: The mode that it was written in.
+        size_bytes: Its size.
+        ops: How often each builtin op occurs in it.
+        num_samples: How many samples the comparison used.
+        agreement: The fraction of them with the same top class in both. None if the
+            model's output is not one row of class scores for each sample.
+        max_error: The largest absolute difference in any output value.
+        mean_error: The mean absolute difference.
+    """
+
+    path: Path
+    quantization: str | None
+    size_bytes: int
+    ops: Mapping[str, int]
+    num_samples: int
+    agreement: float | None
+    max_error: float
+    mean_error: float
+
+    def __str__(self) -> str:
+        agreement = "" if self.agreement is None else f"top-1 agreement {self.agreement:.2%}, "
+        return (
+            f"{self.path}: {self.quantization or 'float32'}, {self.size_bytes:,} bytes\n"
+            f"  ops: {', '.join(self.ops)}\n"
+            f"  against Keras on {self.num_samples:,} samples: {agreement}"
+            f"mean error {self.mean_error:.2g}, max error {self.max_error:.2g}"
+        )

@@ -1,0 +1,100 @@
+"""Runs a TFLite file in LiteRT."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_capsules._arguments import positive_int
+from keras_capsules._types import Array
+from keras_capsules.export._array_checks import check_equal_counts, checked_samples
+
+
+class TFLiteModel:
+    """A TFLite file that predicts like a Keras model.
+
+    It quantizes inputs, dequantizes outputs and feeds the file's fixed batch size, so
+    it takes any number of float samples in any mode.
+
+    Args:
+        path: The file.
+        num_threads: How many threads LiteRT may use.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, num_threads: int = 1) -> None:
+        from ai_edge_litert.interpreter import Interpreter
+
+        self.path = Path(path)
+        num_threads = positive_int("num_threads", num_threads)
+        # LiteRT would map a path into memory, and crash if the file were replaced.
+        content = self.path.read_bytes()
+        try:
+            interpreter = Interpreter(model_content=content, num_threads=num_threads)
+            self._run = interpreter.get_signature_runner()
+        except ValueError as error:
+            raise ValueError(
+                f"'{self.path}' is not a complete TFLite file with one signature "
+                f"({str(error).strip()}). Write it again with `kc.export.to_tflite`."
+            ) from error
+        self._inputs = self._run.get_input_details()
+        self._outputs = self._run.get_output_details()
+
+    def predict(self, x: Any) -> Any:
+        """Runs the file.
+
+        Args:
+            x: An array of samples, on the scale that the Keras model takes. For
+                several inputs, a dict of them by name.
+
+        Returns:
+            A float32 array, or a dict of them by name if there are several outputs.
+        """
+        inputs = self._checked_inputs(x)
+        count = len(next(iter(inputs.values())))
+        batch_size = int(next(iter(self._inputs.values()))["shape"][0])
+        outputs = {
+            name: np.empty((count, *details["shape"][1:]), "float32")
+            for name, details in self._outputs.items()
+        }
+        for start in range(0, count, batch_size):
+            stop = min(start + batch_size, count)
+            # A short last batch is filled with repeats of its last sample.
+            rows = np.arange(start, start + batch_size).clip(max=count - 1)
+            batch = self._run(
+                **{name: _quantized(inputs[name][rows], self._inputs[name]) for name in inputs}
+            )
+            for name, values in batch.items():
+                floats = _dequantized(values, self._outputs[name])
+                outputs[name][start:stop] = floats[: stop - start]
+        return outputs if len(outputs) > 1 else next(iter(outputs.values()))
+
+    def _checked_inputs(self, x: Any) -> dict[str, Array]:
+        names = sorted(self._inputs)
+        if not isinstance(x, Mapping) and len(names) == 1:
+            x = {names[0]: x}
+        if not isinstance(x, Mapping) or sorted(x) != names:
+            received = f"keys {sorted(x)}" if isinstance(x, Mapping) else type(x).__name__
+            raise ValueError(f"`x` must be a dict with the keys {names}. Received: {received}.")
+        inputs = {
+            name: checked_samples("x", x[name], self._inputs[name]["shape"][1:].tolist())
+            for name in names
+        }
+        check_equal_counts("x", inputs)
+        return inputs
+
+
+def _quantized(values: Array, details: Mapping[str, Any]) -> Array:
+    scale, zero_point = details["quantization"]
+    if scale:
+        limits = np.iinfo(details["dtype"])
+        steps = np.round(values.astype("float64") / scale) + zero_point
+        values = steps.clip(limits.min, limits.max)
+    return values.astype(details["dtype"])
+
+
+def _dequantized(values: Array, details: Mapping[str, Any]) -> Array:
+    scale, zero_point = details["quantization"]
+    values = values.astype("float32")
+    return (values - zero_point) * scale if scale else values

@@ -1,0 +1,109 @@
+import json
+import shutil
+import subprocess
+import sysconfig
+
+import keras
+import numpy as np
+import pytest
+
+import _keras_capsules_launcher as launcher
+import keras_capsules as kc
+from keras_capsules import cli
+from tests.support import assert_close, run_python, write_idx_folder
+
+
+def train(*arguments):
+    return cli.run(launcher.build_parser().parse_args(["train", *map(str, arguments)]))
+
+
+@pytest.fixture
+def folder(tmp_path, rng, monkeypatch):
+    """Two classes of 17x17 images: bright above, or bright below."""
+    monkeypatch.chdir(tmp_path)
+    labels = np.arange(128) % 2
+    images = rng.integers(0, 50, (128, 17, 17))
+    images[labels == 0, :8] += 200
+    images[labels == 1, 9:] += 200
+    return write_idx_folder(tmp_path / "halves", (images, labels), (images[:8], labels[:8]))
+
+
+def test_default_run_is_quiet_and_its_results_describe_its_files(tmp_path, digits):
+    command = shutil.which("keras-capsules", path=sysconfig.get_path("scripts"))
+    process = subprocess.run([command, "train"], cwd=tmp_path, capture_output=True, text=True)
+    assert (process.returncode, process.stderr) == (0, "")
+    assert process.stdout.startswith("Training compact_capsnet")
+
+    run = tmp_path / "runs" / "1"
+    assert {each.name for each in run.iterdir()} == {"model.keras", "model.tflite", "results.json"}
+    results = json.loads((run / "results.json").read_text())
+    by_keras = keras.saving.load_model(run / "model.keras")(digits.x_test).numpy().argmax(-1)
+    by_tflite = kc.export.TFLiteModel(run / "model.tflite").predict(digits.x_test).argmax(-1)
+    assert results["test_accuracy"] == np.mean(by_keras == digits.y_test) >= 0.97
+    assert results["tflite_accuracy"] == np.mean(by_tflite == digits.y_test)
+    assert results["tflite_agreement"] == np.mean(by_tflite == by_keras) >= 0.99
+
+
+@pytest.mark.parametrize("start", [["-m", "keras_capsules"], ["-mkeras_capsules"]])
+def test_help_does_not_import_keras(start):
+    process = run_python("-X", "importtime", *start, "train", "--help")
+    assert "--data NAME_OR_PATH" in process.stdout
+    imported = {line.split("|")[-1].strip() for line in process.stderr.splitlines()}
+    assert "argparse" in imported
+    assert not imported & {"keras", "tensorflow", "numpy"}
+
+
+def test_bad_data_gives_one_line_and_no_folder(tmp_path):
+    process = run_python("-m", "keras_capsules", "train", "--data", "minst", cwd=tmp_path, status=1)
+    (line,) = process.stderr.splitlines()
+    assert line.startswith("keras-capsules: error: --data must be 'digits'")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--epochs", "0"], ["--epochs", "1.5"], ["--seed", "-1"], ["--model", "vgg"]]
+)
+def test_bad_flags(arguments, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        train(*arguments)
+    assert f"argument {arguments[0]}" in capsys.readouterr().err
+
+
+def test_a_seed_repeats_a_run_and_no_run_is_overwritten_unasked(folder, capsys):
+    def weights(run):
+        return keras.saving.load_model(f"runs/{run}/model.keras").get_weights()
+
+    arguments = ["--data", folder, "--epochs", 8]
+    assert train(*arguments, "--seed", 1) == train(*arguments, "--seed", 2) == 0
+    assert np.any(weights(1)[0] != weights(2)[0])
+    assert train(*arguments, "--seed", 1, "--out", "runs/2") == 1
+    assert "pass --overwrite" in capsys.readouterr().err
+    assert train(*arguments, "--seed", 1, "--out", "runs/2", "--overwrite") == 0
+    assert_close(weights(2), weights(1), atol=1e-3)
+
+
+@pytest.mark.parametrize("name", launcher.MODELS)
+def test_every_offered_model_trains(folder, name):
+    assert train("--data", folder, "--model", name, "--epochs", 8, "--out", "out") == 0
+    results = json.loads((folder.parent / "out" / "results.json").read_text())
+    assert (results["model"], results["data"], results["tflite_accuracy"]) == (name, "halves", 1)
+    assert len(results["history"]["loss"]) == 8
+
+
+def test_a_failed_export_keeps_the_trained_model(folder, monkeypatch, capsys):
+    def fail(*args, **kwargs):
+        raise kc.export.ExportError("no integer form")
+
+    monkeypatch.setattr(kc.export, "to_tflite", fail)
+    assert train("--data", folder, "--epochs", 1) == 1
+    assert "no integer form" in capsys.readouterr().err
+    assert keras.saving.load_model("runs/1/model.keras").output_shape == (None, 2)
+
+
+def test_problems_are_found_before_training(folder, capsys):
+    assert train("--model", "capsnet") == 1
+    assert "at least 17x17" in capsys.readouterr().err
+    assert train("--out", folder / "train-images-idx3-ubyte") == 1
+    output = capsys.readouterr()
+    assert "--out must be a folder" in output.err
+    assert not output.out

@@ -1,0 +1,166 @@
+"""Every public layer, routing and model, with arguments that are not the defaults."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import keras
+import numpy as np
+
+import keras_capsules as kc
+from keras_capsules import layers, models
+from keras_capsules.routing import DynamicRouting
+
+
+@dataclass(frozen=True)
+class Values:
+    """One input: floats of a shape, or integer labels if `classes` is given."""
+
+    shape: tuple
+    classes: int | None = None
+
+    def symbolic(self, name=None):
+        return keras.Input(self.shape, dtype="int32" if self.classes else "float32", name=name)
+
+    def sample(self, rng, count, scale):
+        if self.classes:
+            return rng.integers(self.classes, size=(count, *self.shape), dtype="int32")
+        return (scale * rng.uniform(-0.5, 1, (count, *self.shape))).astype("float32")
+
+
+@dataclass(frozen=True)
+class Case:
+    """`make(**arguments)` must pass every check that `exempt` gives no reason against."""
+
+    make: Callable
+    inputs: object
+    arguments: dict = field(default_factory=dict)
+    variant: str = ""
+    exempt: dict = field(default_factory=dict)
+
+    @property
+    def id(self):
+        return "-".join(filter(None, [self.make.__name__, self.variant]))
+
+    def new(self):
+        return self.make(
+            **{
+                name: value() if isinstance(value, Fresh) else value
+                for name, value in self.arguments.items()
+            }
+        )
+
+    def model(self):
+        """Returns the case as a built model."""
+        made = self.new()
+        if isinstance(made, keras.Model):
+            return made
+        inputs = self.symbolic()
+        return keras.Model(inputs, made(inputs))
+
+    def symbolic(self):
+        if isinstance(self.inputs, dict):
+            return {name: each.symbolic(name) for name, each in self.inputs.items()}
+        return keras.tree.map_structure(Values.symbolic, self.inputs)
+
+    def sample(self, count, scale=1.0):
+        rng = np.random.default_rng(count)
+        return keras.tree.map_structure(lambda each: each.sample(rng, count, scale), self.inputs)
+
+
+@dataclass(frozen=True)
+class Fresh:
+    """An argument that has weights, and so is made anew for each check."""
+
+    make: Callable
+
+    def __call__(self):
+        return self.make()
+
+
+def _encoder():
+    return keras.Sequential(
+        [keras.Input((6, 5, 2)), layers.PrimaryCapsule2D(2, 4, 3), kc.CapsuleLayer(3, 5)]
+    )
+
+
+def _decoder():
+    return keras.Sequential([keras.layers.Dense(60, activation="sigmoid")])
+
+
+VECTORS = Values((6, 4))
+GRID = Values((3, 2, 2, 4))
+POSED = {"pose": Values((3, 2, 4)), "activation": Values((3, 2))}
+POSED_CLASSES = {"pose": Values((6, 4)), "activation": Values((6,))}
+
+SIZES = {"num_capsules": 3, "capsule_dim": 5}
+WEIGHT_OPTIONS = {
+    "use_bias": True,
+    "kernel_initializer": keras.initializers.RandomNormal(stddev=0.3),
+    "bias_initializer": keras.initializers.Constant(0.1),
+    "kernel_regularizer": keras.regularizers.L2(0.02),
+    "bias_regularizer": keras.regularizers.L1(0.03),
+    "kernel_constraint": keras.constraints.MaxNorm(4),
+    "bias_constraint": keras.constraints.NonNeg(),
+}
+MODEL_SIZES = {"num_classes": 3, "filters": 4, "primary_capsules": 2, "primary_dim": 4}
+
+CASES = [
+    Case(kc.CapsuleLayer, GRID, {**SIZES, **WEIGHT_OPTIONS}),
+    Case(kc.CapsuleLayer, GRID, {**SIZES, "share_weights": True}, "shared"),
+    Case(kc.CapsuleLayer, Values((6, 12)), SIZES, "wide_input"),
+    Case(
+        kc.CapsuleLayer,
+        VECTORS,
+        {**SIZES, "routing": DynamicRouting(2, leaky=True, stop_gradient=True)},
+        "leaky",
+    ),
+    Case(
+        layers.PrimaryCapsule2D,
+        Values((7, 6, 3)),
+        {**SIZES, **WEIGHT_OPTIONS, "kernel_size": (3, 2), "strides": (2, 2), "padding": "same"},
+    ),
+    Case(
+        layers.PrimaryCapsule2D,
+        Values((7, 6, 3)),
+        {**SIZES, "kernel_size": (2, 2), "dilation_rate": (3, 2), "use_bias": False},
+        "dilated",
+    ),
+    Case(layers.Squash, VECTORS, {"axis": 1}),
+    Case(layers.CapsuleActivation, GRID),
+    Case(layers.CapsuleActivation, POSED, variant="dict"),
+    Case(layers.CapsulePose, GRID),
+    Case(layers.CapsulePose, POSED, variant="dict"),
+    Case(layers.FlattenCapsules, GRID),
+    Case(layers.FlattenCapsules, POSED, variant="dict"),
+    Case(layers.CapsuleDropout, GRID, {"rate": 0.25, "seed": 3}),
+    Case(layers.CapsuleDropout, POSED, {"rate": 0.25}, "dict"),
+    Case(layers.CapsuleMask, VECTORS),
+    Case(layers.CapsuleMask, POSED_CLASSES, variant="dict"),
+    Case(layers.CapsuleMask, [VECTORS, Values((), classes=6)], variant="labelled"),
+    Case(
+        models.CapsuleClassifier,
+        Values((6, 5, 2)),
+        {
+            "encoder": Fresh(_encoder),
+            "decoder": Fresh(_decoder),
+            "reconstruction_weight": 0.01,
+            "pixel_range": (-1, 1),
+        },
+    ),
+    Case(
+        models.capsnet,
+        Values((19, 17, 1)),
+        {**MODEL_SIZES, "input_shape": (19, 17, 1), "decoder_units": (8,), "use_bias": True},
+    ),
+    Case(
+        models.compact_capsnet,
+        Values((9, 20, 3)),
+        {**MODEL_SIZES, "input_shape": (9, 20, 3), "decoder": True},
+    ),
+]
+
+NOT_CASES = {
+    "Routing": "abstract; tests/routing/test_custom.py checks a subclass",
+    "RoutingResult": "a dataclass",
+    "Votes": "abstract; tests/routing/test_votes.py checks every form",
+}

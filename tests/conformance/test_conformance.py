@@ -1,0 +1,132 @@
+import json
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_capsules as kc
+from tests.conformance.table import CASES, NOT_CASES, Fresh
+from tests.support import assert_close, outputs_and_gradients, to_numpy
+
+
+@pytest.fixture(params=CASES, ids=lambda case: case.id)
+def case(request):
+    if reason := request.param.exempt.get(request.function.__name__):
+        pytest.skip(reason)
+    return request.param
+
+
+def rows(structure, selection):
+    return keras.tree.map_structure(lambda each: each[selection], structure)
+
+
+def plain(value):
+    return json.loads(json.dumps(keras.saving.serialize_keras_object(value)))
+
+
+def test_table_covers_every_public_name():
+    public = {*kc.layers.__all__, *kc.models.__all__, *kc.routing.__all__}
+    made = {case.make.__name__ for case in CASES}
+    routings = {
+        type(case.arguments["routing"]).__name__ for case in CASES if "routing" in case.arguments
+    }
+    assert made | routings | set(NOT_CASES) == public
+
+
+def test_config_round_trip(case):
+    made = case.new()
+    config = made.get_config()
+    copy = keras.saving.deserialize_keras_object(plain(made))
+    assert type(copy) is type(made)
+    assert plain(made)["registered_name"] == f"keras_capsules>{type(made).__name__}"
+    if isinstance(made, keras.Model):
+        copy.set_weights(made.get_weights())
+        assert_close(copy(case.sample(2)), made(case.sample(2)), atol=0)
+    else:
+        assert plain(copy.get_config()) == plain(config)
+    if isinstance(case.make, type):
+        for name, value in case.arguments.items():
+            if not isinstance(value, Fresh | keras.Layer):
+                assert plain(getattr(copy, name)) == plain(value), name
+
+
+def test_save_and_load(case, tmp_path):
+    model, x = case.model(), case.sample(3)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert_close(loaded(x), model(x), atol=0)
+    assert_close(loaded.get_weights(), model.get_weights(), atol=0)
+
+
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
+def test_symbolic_matches_real(case, policy):
+    keras.config.set_dtype_policy(policy)
+    made = case.new()
+    symbolic = made(case.symbolic())
+    real = made(case.sample(3))
+    keras.tree.assert_same_structure(symbolic, real)
+    for promised, given in zip(*map(keras.tree.flatten, (symbolic, real)), strict=True):
+        assert (3, *promised.shape[1:]) == tuple(given.shape)
+        assert promised.dtype == given.dtype.name
+
+
+def test_builds_from_a_saved_shape(case):
+    """A file gives shapes back as lists, and nothing may be left for the first call."""
+    used, rebuilt = case.new(), case.new()
+    used(case.sample(2))
+    if not rebuilt.built:
+        rebuilt.build_from_config(json.loads(json.dumps(used.get_build_config())))
+    assert rebuilt.built
+    assert [each.shape for each in rebuilt.weights] == [each.shape for each in used.weights]
+
+
+def test_batch_independence(case):
+    model, x = case.model(), case.sample(4)
+    together = model(x)
+    assert_close(model(rows(x, slice(2, 3))), rows(together, slice(2, 3)))
+    assert_close(model(x), together, atol=1e-6)
+
+
+def test_batch_of_one_and_short_last_batch(case):
+    model, x = case.model(), case.sample(7)
+    for batch_size in (1, 4):
+        assert_close(model.predict(x, batch_size=batch_size, verbose=0), model(x))
+
+
+@pytest.mark.parametrize(
+    ("policy", "huge"), [("float32", 1e30), ("mixed_float16", 1e4), ("mixed_bfloat16", 1e30)]
+)
+def test_finite_on_zero_and_huge_input(case, policy, huge):
+    keras.config.set_dtype_policy(policy)
+    model = case.model()
+    for scale in (0, 1e4, huge):
+        results = outputs_and_gradients(model, case.sample(2, scale), model.trainable_weights)
+        assert all(np.isfinite(each).all() for each in keras.tree.flatten(to_numpy(results)))
+
+
+@pytest.mark.parametrize(("policy", "atol"), [("mixed_float16", 0.01), ("mixed_bfloat16", 0.06)])
+def test_mixed_precision(case, policy, atol):
+    full, x = case.model(), case.sample(3)
+    keras.config.set_dtype_policy(policy)
+    mixed = case.model()
+    mixed.set_weights(full.get_weights())
+    assert {each.dtype for each in mixed.trainable_weights} <= {"float32"}
+    assert_close(mixed(x), full(x), atol=atol)
+
+
+def test_xla(case):
+    model, x = case.model(), case.sample(3)
+
+    def step(x):
+        return outputs_and_gradients(model, x, model.trainable_weights)
+
+    assert_close(tf.function(step, jit_compile=True, autograph=False)(x), step(x), atol=1e-4)
+
+
+def test_tflite(case, tmp_path):
+    model, x = case.model(), case.sample(5)
+    report = kc.export.to_tflite(model, tmp_path / "model.tflite", verification_data=x)
+    assert report.max_error < 1e-5
+    named = {f"input_{index}": each for index, each in enumerate(x)} if isinstance(x, list) else x
+    assert_close(kc.export.TFLiteModel(report.path).predict(named), model(x))

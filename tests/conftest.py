@@ -1,0 +1,48 @@
+import socket
+
+import hypothesis
+import keras
+import numpy as np
+import pytest
+
+import keras_capsules as kc
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=25
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _clean_keras_state():
+    keras.utils.set_random_seed(0)
+    yield
+    keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture(autouse=True)
+def _no_network(monkeypatch):
+    def refuse(*args, **kwargs):
+        pytest.fail("A test tried to use the network.")
+
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def digits():
+    return kc.datasets.load("digits")
+
+
+@pytest.fixture(scope="session")
+def trained_model(digits):
+    keras.utils.set_random_seed(0)
+    model = kc.models.compact_capsnet(digits.input_shape, 10)
+    model.compile("adam")
+    model.fit(digits.x_train, digits.y_train, epochs=4, verbose=0)
+    return model

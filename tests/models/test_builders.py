@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+
+from keras_capsules.models import capsnet, compact_capsnet
+from tests.support import outputs_and_gradients
+
+
+@pytest.mark.parametrize(
+    ("side", "options", "weights"),
+    [
+        (28, {}, 8_215_568),
+        (28, {"decoder": False}, 6_804_224),
+        (28, {"use_bias": True}, 8_215_728),
+        (36, {"use_bias": True}, 11_361_968),
+        (40, {"use_bias": True, "decoder": False}, 11_228_064),
+    ],
+)
+def test_capsnet_weight_counts(side, options, weights):
+    model = capsnet((side, side, 1), 10, **options)
+    assert model.count_params() == weights
+    assert model.built
+    assert not model.compiled
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(8, 8, 1), (9, 9, 3), (17, 33, 1), (32, 32, 3), (8, 224, 3), (65, 10, 2), (224, 224, 3)],
+)
+def test_compact_adapts_to_its_input(rng, shape):
+    model = compact_capsnet(shape, 7, decoder=True)
+    x = rng.random((2, *shape), "float32")
+    scores, (gradient,) = outputs_and_gradients(model, x)
+    assert scores.shape == (2, 7)
+    assert np.all(np.any(gradient != 0, axis=(0, 3))), "some pixels are never read"
+    assert model.reconstruct(x).shape == x.shape
+    assert model.encoder.count_params() < 250_000
+    assert model.decoder.count_params() < 250_000
+
+
+def test_decoder_defaults():
+    assert capsnet((17, 17, 1), 2, filters=2).decoder is not None
+    assert compact_capsnet((8, 8, 1), 2).decoder is None
+
+
+@pytest.mark.parametrize(
+    ("build", "shape", "least"),
+    [(capsnet, (16, 28, 1), "17x17"), (compact_capsnet, (28, 7, 1), "8x8")],
+)
+def test_too_small_an_input_names_the_least_size(build, shape, least):
+    with pytest.raises(ValueError, match=f"`input_shape` must be at least {least}"):
+        build(shape, 10)
+
+
+@pytest.mark.parametrize("build", [capsnet, compact_capsnet])
+@pytest.mark.parametrize("shape", [(28, 28), (None, 28, 28, 1), (None, None, 1), 28])
+def test_malformed_input_shape(build, shape):
+    with pytest.raises(ValueError, match=r"`input_shape` must be \(height, width, channels\)"):
+        build(shape, 10)
+
+
+@pytest.mark.parametrize("build", [capsnet, compact_capsnet])
+@pytest.mark.parametrize(
+    "options", [{"num_classes": 0}, {"decoder": "no"}, {"filters": 1.5}, {"primary_dim": 0}]
+)
+def test_bad_options_are_named_as_the_caller_wrote_them(build, options):
+    with pytest.raises(ValueError, match=f"`{next(iter(options))}` must be"):
+        build((17, 17, 1), **{"num_classes": 2, **options})

@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from keras_capsules import _forms
+from keras_capsules.routing import _dense_votes
+from keras_capsules.routing._dense_votes import FactoredVotes, SharedKernelVotes, StoredVotes
+from tests import reference
+from tests.support import assert_close
+
+BATCH, CHILDREN, PARENTS, CHILD_DIM, DIM = 2, 7, 5, 3, 4
+
+
+@pytest.fixture(
+    params=[
+        (FactoredVotes, 1),
+        (FactoredVotes, 2),
+        (FactoredVotes, PARENTS),
+        (SharedKernelVotes, 1),
+        (StoredVotes, 1),
+    ],
+    ids=lambda param: f"{param[0].__name__}-{param[1]}",
+)
+def votes_and_truth(request, rng, monkeypatch):
+    form, block_size = request.param
+    monkeypatch.setattr(_dense_votes, "_BLOCK_VALUES", block_size * BATCH * CHILDREN * CHILD_DIM)
+    children = rng.standard_normal((BATCH, CHILDREN, CHILD_DIM))
+    kernel = rng.standard_normal((CHILDREN, PARENTS, CHILD_DIM, DIM))
+    kernel = kernel[0] if form is SharedKernelVotes else kernel
+    votes = form(tf.constant(children), tf.constant(kernel), None)
+    return votes, np.array([reference.votes(sample, kernel) for sample in children])
+
+
+def test_materialize(votes_and_truth):
+    votes, truth = votes_and_truth
+    assert_close(votes.materialize(), truth)
+
+
+def test_weighted_sum(votes_and_truth, rng):
+    votes, truth = votes_and_truth
+    couplings = rng.random((BATCH, CHILDREN, PARENTS))
+    expected = (couplings[..., None] * truth).sum(1)
+    assert_close(votes.weighted_sum(votes.pack(couplings)), expected)
+    assert_close(votes.weighted_sum(0.25), 0.25 * truth.sum(1))
+
+
+@pytest.mark.parametrize("shape", [(1, CHILDREN, PARENTS), (BATCH, CHILDREN, 1), (1, 1, PARENTS)])
+def test_packed_values_broadcast(votes_and_truth, rng, shape):
+    votes, truth = votes_and_truth
+    couplings = rng.random(shape)
+    expected = (couplings[..., None] * truth).sum(1)
+    assert_close(votes.weighted_sum(votes.pack(couplings)), expected)
+
+
+def test_agreement(votes_and_truth, rng):
+    votes, truth = votes_and_truth
+    poses = rng.standard_normal((BATCH, PARENTS, DIM))
+    expected = (truth * poses[:, None]).sum(-1)
+    assert_close(votes.unpack(votes.agreement(tf.constant(poses))), expected)
+
+
+@pytest.mark.parametrize("leaky", [False, True])
+@pytest.mark.parametrize("form", [_forms.TRAINING, _forms.FLOAT_FILE], ids=["training", "file"])
+def test_normalize(votes_and_truth, rng, leaky, form):
+    votes, _ = votes_and_truth
+    random = rng.standard_normal((BATCH, CHILDREN, PARENTS))
+    for logits, links in [(random, votes.pack(random)), (0 * random, 0), (0 * random + 2, 2.0)]:
+        expected = np.exp(logits) / (leaky + np.exp(logits).sum(-1, keepdims=True))
+        with _forms.use_form(form):
+            assert_close(votes.unpack(votes.normalize(links, leaky=leaky)), expected)
+
+
+def test_graph_stops_growing_with_the_number_of_parents():
+    def count_ops(parents):
+        def agreement(children, kernel, poses):
+            return FactoredVotes(children, kernel, None).agreement(poses)
+
+        shapes = [(None, 4096, 8), (4096, parents, 8, 16), (None, parents, 16)]
+        traced = tf.function(agreement, autograph=False)
+        return len(traced.get_concrete_function(*map(tf.TensorSpec, shapes)).graph.get_operations())
+
+    assert count_ops(2048) == count_ops(256)

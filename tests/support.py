@@ -1,0 +1,75 @@
+"""Helpers that several test folders share."""
+
+import gzip
+import os
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+ROOT = Path(__file__).parent.parent
+
+
+def run_python(*arguments, cwd=None, env=None, status=0):
+    """Runs Python in a new process and checks its exit status."""
+    process = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env={**os.environ, "PYTHONPATH": str(ROOT), **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert process.returncode == status, process.stdout[-2000:] + process.stderr[-4000:]
+    return process
+
+
+def random_capsules(rng, shape, length=0.5):
+    vectors = rng.standard_normal(shape).astype("float32")
+    return vectors * length / np.linalg.norm(vectors, axis=-1, keepdims=True)
+
+
+def to_numpy(tensors):
+    return keras.tree.map_structure(lambda each: np.asarray(each).astype("float64"), tensors)
+
+
+def assert_close(actual, expected, atol=1e-5):
+    keras.tree.assert_same_structure(actual, expected)
+    pairs = zip(*map(keras.tree.flatten, to_numpy([actual, expected])), strict=True)
+    for one, other in pairs:
+        assert one.shape == other.shape
+        np.testing.assert_allclose(one, other, rtol=0, atol=atol, equal_nan=False)
+
+
+def outputs_and_gradients(function, inputs, weights=()):
+    """Differentiates a weighted sum of the outputs by float inputs and `weights`."""
+    inputs = keras.tree.map_structure(tf.convert_to_tensor, inputs)
+    sources = [each for each in keras.tree.flatten(inputs) if each.dtype.is_floating]
+    with tf.GradientTape() as tape:
+        tape.watch(sources)
+        outputs = function(inputs)
+        flat = [tf.reshape(tf.cast(each, "float32"), [-1]) for each in keras.tree.flatten(outputs)]
+        values = tf.concat(flat, 0)
+        total = tf.reduce_mean(values * tf.cos(tf.range(tf.size(values), dtype="float32")))
+    gradients = tape.gradient(
+        total, [*sources, *(each.value for each in weights)], unconnected_gradients="zero"
+    )
+    return outputs, [tf.convert_to_tensor(each) for each in gradients]
+
+
+def idx_bytes(array):
+    header = struct.pack(f">3sB{array.ndim}I", b"\x00\x00\x08", array.ndim, *array.shape)
+    return header + array.astype("uint8").tobytes()
+
+
+def write_idx_folder(folder, train, test, *, gzipped=False):
+    folder.mkdir(exist_ok=True)
+    for split, (images, labels) in {"train": train, "t10k": test}.items():
+        for kind, array in {"images-idx3": images, "labels-idx1": labels}.items():
+            path = folder / f"{split}-{kind}-ubyte{'.gz' if gzipped else ''}"
+            path.write_bytes(gzip.compress(idx_bytes(array)) if gzipped else idx_bytes(array))
+    return folder
