@@ -7,20 +7,17 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_capsules._arguments import boolean
+from keras_capsules._arguments import boolean, number
 from keras_capsules._saving import saveable
 from keras_capsules._types import CapsulesShape, Config, Shape, Tensor
 from keras_capsules.layers._capsules import count_capsules, flatten_grid
-from keras_capsules.layers._initial_scales import routed_kernel_std
+from keras_capsules.layers._initializers import default_gain, independent_children, routed_kernel
 from keras_capsules.layers._input_checks import TakesCapsules
 from keras_capsules.layers._weighted import WeightedCapsules
 from keras_capsules.ops._precision import wide_dtype
 from keras_capsules.routing import Routing, RoutingResult, Votes
 from keras_capsules.routing._dense_votes import dense_votes
 from keras_capsules.routing._lookup import new_routing
-
-# Sets the initial scale when the number of children varies from batch to batch.
-_ASSUMED_CHILDREN = 64
 
 
 @saveable
@@ -42,8 +39,10 @@ class CapsuleLayer(WeightedCapsules, TakesCapsules):
         share_weights: Use one matrix for each parent, whichever child votes. The
             number of children may then vary.
         use_bias: Add a learned vector to each parent's sum of votes.
-        kernel_initializer: None selects a normal distribution scaled to keep capsule
-            lengths alive, which Keras's usual initializers do not.
+        kernel_initializer: None selects weights that keep capsules alive and routing
+            undecided, which Keras's usual initializers do not.
+        initial_gain: With those weights, how many times as long as a child a parent's
+            first sum of votes is. None suits stacks; a last layer learns sooner near 1.
 
     Attributes:
         kernel: `(children, num_capsules, input_dim, capsule_dim)`, without the first
@@ -73,6 +72,7 @@ class CapsuleLayer(WeightedCapsules, TakesCapsules):
         share_weights: bool = False,
         use_bias: bool = False,
         kernel_initializer: Any = None,
+        initial_gain: float | None = None,
         bias_initializer: Any = "zeros",
         kernel_regularizer: Any = None,
         bias_regularizer: Any = None,
@@ -93,6 +93,9 @@ class CapsuleLayer(WeightedCapsules, TakesCapsules):
             **kwargs,
         )
         self.share_weights = boolean("share_weights", share_weights)
+        if initial_gain is None:
+            initial_gain = default_gain(self.num_capsules)
+        self.initial_gain = number("initial_gain", initial_gain)
         self.routing = new_routing(routing, self.dtype_policy)
 
     def build(self, input_shape: CapsulesShape) -> None:
@@ -112,11 +115,12 @@ class CapsuleLayer(WeightedCapsules, TakesCapsules):
             )
         parents, dim = self.num_capsules, self.capsule_dim
         matrices = (parents,) if self.share_weights else (children, parents)
+        voters = independent_children(input_shape, share_weights=self.share_weights)
         self._add_weights(
             kernel_shape=(*matrices, input_shape[-1], dim),
-            kernel_std=routed_kernel_std(children or _ASSUMED_CHILDREN, parents, dim),
+            default_kernel=routed_kernel(voters, parents, dim, self.initial_gain),
             bias_shape=(parents, dim),
-            bias_std=0.0,
+            default_bias="zeros",
         )
         self.routing.build((input_shape[0], children, parents, dim))
 
@@ -150,6 +154,7 @@ class CapsuleLayer(WeightedCapsules, TakesCapsules):
             **super().get_config(),
             "routing": keras.saving.serialize_keras_object(self.routing),
             "share_weights": self.share_weights,
+            "initial_gain": self.initial_gain,
         }
 
     def _votes(self, inputs: Tensor) -> Votes:

@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_capsules._saving import saveable
 from keras_capsules._types import Config, Shape, Tensor
-from keras_capsules.layers._initial_scales import primary_bias_std, primary_kernel_std
+from keras_capsules.layers._initializers import primary_bias, primary_kernel
 from keras_capsules.layers._weighted import WeightedCapsules
 from keras_capsules.layers._window import Window
 from keras_capsules.ops import squash
@@ -63,9 +63,9 @@ class PrimaryCapsule(WeightedCapsules):
         filters = self.num_capsules * self.capsule_dim
         self._add_weights(
             kernel_shape=(*window_shape, filters),
-            kernel_std=primary_kernel_std(math.prod(window_shape), self.capsule_dim),
+            default_kernel=primary_kernel(math.prod(window_shape), self.capsule_dim),
             bias_shape=(filters,),
-            bias_std=primary_bias_std(self.capsule_dim),
+            default_bias=primary_bias(self.capsule_dim),
         )
 
     def call(self, inputs: Tensor) -> Tensor:

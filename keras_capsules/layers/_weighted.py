@@ -41,13 +41,13 @@ class WeightedCapsules(keras.layers.Layer):
         self.bias_constraint = keras.constraints.get(bias_constraint)
 
     def _add_weights(
-        self, kernel_shape: Shape, kernel_std: float, bias_shape: Shape, bias_std: float
+        self, kernel_shape: Shape, default_kernel: Any, bias_shape: Shape, default_bias: Any
     ) -> None:
-        """Creates `kernel` and `bias`. The deviations are those of the defaults."""
+        """Creates `kernel` and `bias`, given the initializers that None stands for."""
         self.kernel = self.add_weight(
             name="kernel",
             shape=kernel_shape,
-            initializer=self.kernel_initializer or _normal(kernel_std),
+            initializer=self.kernel_initializer or default_kernel,
             regularizer=self.kernel_regularizer,
             constraint=self.kernel_constraint,
             autocast=False,
@@ -57,7 +57,7 @@ class WeightedCapsules(keras.layers.Layer):
             self.bias = self.add_weight(
                 name="bias",
                 shape=bias_shape,
-                initializer=self.bias_initializer or _normal(bias_std),
+                initializer=self.bias_initializer or default_bias,
                 regularizer=self.bias_regularizer,
                 constraint=self.bias_constraint,
                 autocast=False,
@@ -77,7 +77,3 @@ class WeightedCapsules(keras.layers.Layer):
             "kernel_constraint": serialize(self.kernel_constraint),
             "bias_constraint": serialize(self.bias_constraint),
         }
-
-
-def _normal(std: float) -> keras.Initializer:
-    return keras.initializers.RandomNormal(stddev=std)

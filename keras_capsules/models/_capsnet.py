@@ -7,6 +7,7 @@ import keras
 
 from keras_capsules._arguments import boolean, positive_int, positive_ints
 from keras_capsules.layers import CapsuleLayer, PrimaryCapsule2D
+from keras_capsules.layers._initializers import last_layer_gain
 from keras_capsules.models._classifier import CapsuleClassifier
 from keras_capsules.models._image_shape import image_shape
 from keras_capsules.routing import Routing
@@ -81,7 +82,12 @@ def capsnet(
         name="primary_capsules",
     )(features)
     classes = CapsuleLayer(
-        num_classes, capsule_dim, routing=routing, use_bias=use_bias, name="class_capsules"
+        num_classes,
+        capsule_dim,
+        routing=routing,
+        use_bias=use_bias,
+        initial_gain=last_layer_gain(num_classes),
+        name="class_capsules",
     )(parts)
 
     return CapsuleClassifier(

@@ -8,6 +8,7 @@ import keras
 
 from keras_capsules._arguments import boolean, positive_int
 from keras_capsules.layers import CapsuleLayer, PrimaryCapsule2D
+from keras_capsules.layers._initializers import last_layer_gain
 from keras_capsules.models._classifier import CapsuleClassifier
 from keras_capsules.models._image_shape import image_shape
 from keras_capsules.routing import Routing
@@ -91,7 +92,13 @@ def compact_capsnet(
         strides=2,
         name="primary_capsules",
     )(x)
-    classes = CapsuleLayer(num_classes, capsule_dim, routing=routing, name="class_capsules")
+    classes = CapsuleLayer(
+        num_classes,
+        capsule_dim,
+        routing=routing,
+        initial_gain=last_layer_gain(num_classes),
+        name="class_capsules",
+    )
 
     return CapsuleClassifier(
         keras.Model(images, classes(parts), name="encoder"),

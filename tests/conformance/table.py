@@ -106,7 +106,7 @@ MODEL_SIZES = {"num_classes": 3, "filters": 4, "primary_capsules": 2, "primary_d
 
 CASES = [
     Case(kc.CapsuleLayer, GRID, {**SIZES, **WEIGHT_OPTIONS}),
-    Case(kc.CapsuleLayer, GRID, {**SIZES, "share_weights": True}, "shared"),
+    Case(kc.CapsuleLayer, GRID, {**SIZES, "share_weights": True, "initial_gain": 1.5}, "shared"),
     Case(kc.CapsuleLayer, Values((6, 12)), SIZES, "wide_input"),
     Case(
         kc.CapsuleLayer,

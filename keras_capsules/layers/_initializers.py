@@ -1,0 +1,81 @@
+"""Initial weights that keep capsules away from both length 0 and length 1.
+
+Squash roughly squares a short vector's length, so Keras's usual initializers take a
+few layers to exactly zero. Simply scaling them up fails too: routing then locks onto
+random parents, and the others get no gradient. docs/initialization.md has the method.
+"""
+
+import math
+
+import keras
+from keras import ops
+
+from keras_capsules._types import Shape, Tensor
+
+# Lengths settle at a steady value through a stack of layers only if the gain is above 2.
+_STACK_GAIN = 2.4
+# A wider layer saturates at that gain as soon as it starts to learn.
+_WIDEST_STACK = 32
+_LAST_LAYER_GAIN = 1.3
+
+# Stand-ins for sizes that vary from batch to batch.
+_ASSUMED_CAPSULES = 64
+_ASSUMED_SIDE = 6
+
+
+class MirroredParents(keras.Initializer):
+    """Gives all parents one kernel, each with its own pattern of flipped components.
+
+    A flip changes no dot product, so every parent agrees equally with every child, and
+    routing starts undecided however long the votes are.
+
+    Args:
+        stddev: The standard deviation of the weights.
+        spread: How much of that is a parent's own, from 0 to 1.
+    """
+
+    def __init__(self, stddev: float, spread: float) -> None:
+        normal = keras.initializers.RandomNormal
+        self._common = normal(stddev=stddev * math.sqrt(1 - spread**2))
+        self._own = normal(stddev=stddev * spread)
+        self._flips = normal()
+
+    def __call__(self, shape: Shape, dtype: str | None = None) -> Tensor:
+        *children, parents, child_dim, dim = shape
+        common = self._common((*children, 1, child_dim, dim), dtype)
+        flips = ops.sign(self._flips((parents, 1, dim), dtype))
+        return common * flips + self._own(shape, dtype)
+
+
+def default_gain(parents: int) -> float:
+    return _STACK_GAIN * math.pow(min(1.0, _WIDEST_STACK / parents), 0.6)
+
+
+def last_layer_gain(parents: int) -> float:
+    return min(_LAST_LAYER_GAIN, default_gain(parents))
+
+
+def routed_kernel(children: float, parents: int, dim: int, gain: float) -> keras.Initializer:
+    """Makes each parent's first sum of votes `gain` times as long as a child."""
+    # How strongly each pass of routing magnifies a difference between parents.
+    feedback = parents * (1 / dim + 1 / children)
+    spread = min(0.5, 0.04 / feedback**2)
+    return MirroredParents(gain * parents / math.sqrt(children * dim), spread)
+
+
+def independent_children(input_shape: Shape, *, share_weights: bool) -> float:
+    """Returns the number of unrelated votes whose sum is as long as that of this input."""
+    _, *grid, capsules, _ = input_shape
+    positions = math.prod(side or _ASSUMED_SIDE for side in grid)
+    # One type's capsules are alike across a grid, so through one kernel they nearly add up.
+    return float((capsules or _ASSUMED_CAPSULES) * positions ** (1.7 if share_weights else 1))
+
+
+def primary_kernel(fan_in: int, dim: int) -> keras.Initializer:
+    """Makes a capsule, before squash, twice as long as a typical feature."""
+    return keras.initializers.RandomNormal(stddev=2 / math.sqrt(fan_in * dim))
+
+
+def primary_bias(dim: int) -> keras.Initializer:
+    """Makes a capsule about 0.5 long however faint the features are."""
+    return keras.initializers.RandomNormal(stddev=1 / math.sqrt(dim))
