@@ -39,6 +39,12 @@ def number(name: str, value: Any, low: float = 0, high: float = math.inf) -> flo
     return float(value)
 
 
+def dropout_rate(name: str, value: Any) -> float:
+    if number(name, value, 0, 1) == 1:
+        raise invalid(name, "below 1, or nothing would be left", value)
+    return float(value)
+
+
 def boolean(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise invalid(name, "True or False", value)

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_capsules import datasets, export, models
+from keras_capsules import datasets, export
 from keras_capsules._files import replacing
 from keras_capsules.cli import _recipe
 from keras_capsules.cli._run_folder import KERAS_FILE, RESULTS_FILE, TFLITE_FILE, claim_run_folder
@@ -23,7 +23,7 @@ def train(arguments: argparse.Namespace) -> None:
     data = datasets.load(arguments.data)
     keras.utils.set_random_seed(arguments.seed)
     try:
-        model = getattr(models, arguments.model)(data.input_shape, data.num_classes)
+        model = _recipe.new_model(arguments.model, data)
     except ValueError as error:
         raise ValueError(
             f"--model {arguments.model} cannot take the images of '{data.name}': {error}"

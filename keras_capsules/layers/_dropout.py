@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_capsules._arguments import invalid, number
+from keras_capsules._arguments import dropout_rate
 from keras_capsules._saving import saveable
 from keras_capsules._types import Capsules, CapsulesShape, Config
 from keras_capsules.layers._capsules import pose_of
@@ -40,9 +40,7 @@ class CapsuleDropout(TakesCapsules):
 
     def __init__(self, rate: float, *, seed: int | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.rate = number("rate", rate, 0, 1)
-        if self.rate == 1:
-            raise invalid("rate", "below 1, or no capsule would be left", rate)
+        self.rate = dropout_rate("rate", rate)
         self.seed = seed
         self.seed_generator = keras.random.SeedGenerator(seed)
         self.supports_masking = True

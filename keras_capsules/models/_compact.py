@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import keras
 
-from keras_capsules._arguments import boolean, positive_int
+from keras_capsules._arguments import boolean, dropout_rate, positive_int
 from keras_capsules.layers import CapsuleLayer, PrimaryCapsule2D
 from keras_capsules.layers._initializers import last_layer_gain
 from keras_capsules.models._classifier import CapsuleClassifier
@@ -17,7 +17,10 @@ from keras_capsules.routing import Routing
 _FINAL_SIDE = 8
 # A longer side is halved by the very first convolution, to save time.
 _FULL_RESOLUTION_SIDE = 64
-_LEAST_STAGES = 3
+# The width of each convolution, in multiples of `filters`. The last repeats as needed.
+_WIDTHS = (1, 2, 2, 4)
+# This one keeps its input's size, and adds only depth.
+_UNSTRIDED_STAGE = 2
 # The paper's weight of 0.0005, times the 784 pixels that it was chosen for.
 _MEAN_ERROR_WEIGHT = 0.392
 
@@ -41,6 +44,7 @@ def compact_capsnet(
     primary_capsules: int = 8,
     primary_dim: int = 8,
     capsule_dim: int = 16,
+    dropout: float = 0.0,
     name: str = "compact_capsnet",
 ) -> CapsuleClassifier:
     """Builds a small, quick capsule network for images of any size from 8x8.
@@ -54,10 +58,11 @@ def compact_capsnet(
         num_classes: The number of class capsules.
         decoder: Also learn to redraw the image, which must then lie in 0..1.
         routing: The class layer's algorithm.
-        filters: The width of the first convolution. The next two double it.
+        filters: The width of the first convolution. Later ones have up to four times as many.
         primary_capsules: The number of primary capsules at each position.
         primary_dim: The number of components in a primary capsule.
         capsule_dim: The number of components in a class capsule.
+        dropout: The rate of dropout ahead of the primary capsules.
         name: The model's name.
 
     Returns:
@@ -84,6 +89,8 @@ def compact_capsnet(
         # The usual momentum of 0.99 leaves stale statistics after a short run.
         x = keras.layers.BatchNormalization(momentum=0.9)(x)
         x = keras.layers.ReLU()(x)
+    if dropout_rate("dropout", dropout):
+        x = keras.layers.Dropout(float(dropout))(x)
     parts = PrimaryCapsule2D(
         positive_int("primary_capsules", primary_capsules),
         positive_int("primary_dim", primary_dim),
@@ -113,11 +120,12 @@ def compact_capsnet(
 
 def _plan_stem(grid: tuple[int, ...], filters: int) -> list[_Stage]:
     stages: list[_Stage] = []
-    while len(stages) < _LEAST_STAGES or max(grid) > _FINAL_SIDE:
-        limit = _FINAL_SIDE if stages else _FULL_RESOLUTION_SIDE
+    while len(stages) < len(_WIDTHS) or max(grid) > _FINAL_SIDE:
+        index = len(stages)
+        limit = {0: _FULL_RESOLUTION_SIDE, _UNSTRIDED_STAGE: math.inf}.get(index, _FINAL_SIDE)
         strides = tuple(2 if side > limit else 1 for side in grid)
         grid = tuple(math.ceil(side / 2) if side > limit else side for side in grid)
-        stages.append(_Stage(filters * 2 ** min(len(stages), 2), strides, grid))
+        stages.append(_Stage(filters * _WIDTHS[min(index, len(_WIDTHS) - 1)], strides, grid))
     return stages
 
 

@@ -155,7 +155,7 @@ CASES = [
     Case(
         models.compact_capsnet,
         Values((9, 20, 3)),
-        {**MODEL_SIZES, "input_shape": (9, 20, 3), "decoder": True},
+        {**MODEL_SIZES, "input_shape": (9, 20, 3), "decoder": True, "dropout": 0.5},
     ),
 ]
 

@@ -44,7 +44,7 @@ def test_trained_model_in_every_mode(trained_model, digits, tmp_path, quantizati
     assert (report.quantization, report.num_samples, report.ops["CONV_2D"]) == (
         quantization,
         360,
-        4,
+        5,
     )
     assert "CUSTOM" not in report.ops
     assert f"{report.agreement:.2%}" in str(report)

@@ -1,0 +1,51 @@
+import ast
+import json
+
+import pytest
+
+import keras_capsules as kc
+from tests.support import ROOT, run_python
+
+# A folder may import only from those before it.
+LAYERS = ["ops", "routing", "layers", "losses", "models", "datasets", "export", "cli"]
+MAY_IMPORT_TENSORFLOW = {"models", "export"}
+SOURCES = sorted((ROOT / "keras_capsules").rglob("*.py"))
+
+
+def imported_names(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_run_one_way_and_use_public_framework_modules():
+    for path in SOURCES:
+        folder = path.parent.name
+        later = LAYERS[LAYERS.index(folder) + 1 :] if folder in LAYERS else LAYERS
+        banned = ["keras.src", "tensorflow.python"]
+        if folder in LAYERS or not path.name.startswith("__"):
+            banned += [f"keras_capsules.{each}" for each in later]
+        if folder not in MAY_IMPORT_TENSORFLOW:
+            banned.append("tensorflow")
+        assert [name for name in imported_names(path) if name.startswith(tuple(banned))] == [], path
+
+
+def test_importing_loads_and_changes_nothing_beyond_keras():
+    script = """
+import json, os, sys, warnings
+import keras
+modules, environment, filters = set(sys.modules), dict(os.environ), list(warnings.filters)
+import keras_capsules
+assert (environment, filters) == (dict(os.environ), warnings.filters)
+new = {name.split(".")[0] for name in set(sys.modules) - modules}
+print(json.dumps(sorted(new - sys.stdlib_module_names)))
+"""
+    assert json.loads(run_python("-c", script).stdout) == ["keras_capsules"]
+
+
+@pytest.mark.parametrize("module", [name for name in kc.__all__ if name.islower()])
+def test_public_names_have_docstrings(module):
+    module = getattr(kc, module)
+    assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []

@@ -1,0 +1,59 @@
+"""The examples, the deployment kit and the benchmarks run."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import keras_capsules as kc
+from benchmarks.baselines import EinsumBaseline, TiledBaseline
+from benchmarks.dense_routing import print_table
+from benchmarks.measure import Job
+from tests.support import ROOT, assert_close, random_capsules, run_python
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_example(script, tmp_path):
+    run_python(script, "--quick", "--seed", 1, "--out", tmp_path / "out", cwd=tmp_path)
+    assert json.loads((tmp_path / "out/results.json").read_text())["test_accuracy"] > 0.8
+    (picture,) = tmp_path.glob("out/*.png")
+    with Image.open(picture) as image:
+        assert np.std(image) > 10
+
+
+def test_kit_converts_and_its_guide_runs_the_file(trained_model, digits, tmp_path):
+    trained_model.save(tmp_path / "model.keras")
+    arguments = ["model.keras", "model.tflite", "--quantization", "int8", "--data", "digits"]
+    assert (
+        "top-1 agreement" in run_python(ROOT / "export/convert.py", *arguments, cwd=tmp_path).stdout
+    )
+
+    np.save(tmp_path / "image.npy", digits.x_test[0])
+    guide = (ROOT / "export/README.md").read_text(encoding="utf-8")
+    (code,) = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)
+    without_tensorflow = "import sys; sys.modules['tensorflow'] = sys.modules['keras'] = None\n"
+    printed = run_python("-c", without_tensorflow + code, cwd=tmp_path).stdout
+    scores = kc.export.TFLiteModel(tmp_path / "model.tflite").predict(digits.x_test[:1])
+    assert printed.split() == [str(scores.argmax()), f"{scores.max():.2f}"]
+
+
+@pytest.mark.parametrize("baseline", [TiledBaseline, EinsumBaseline])
+@pytest.mark.parametrize("share_weights", [False, True])
+def test_baselines_compute_what_the_layer_does(rng, baseline, share_weights):
+    x = random_capsules(rng, (2, 6, 4))
+    ours, other = (each(3, 5, share_weights=share_weights) for each in (kc.CapsuleLayer, baseline))
+    expected = ours(x)
+    other.build(x.shape)
+    other.set_weights(ours.get_weights())
+    assert_close(other(x), expected)
+
+
+def test_benchmark_measures_a_peer_from_its_path(tmp_path, capsys):
+    peer = tmp_path / "capsulelayers.py"
+    peer.write_text("from benchmarks.baselines import EinsumBaseline as CapsuleLayer\n")
+    print_table("Peer", {"peer": Job(str(peer), batch=2, children=4, seconds=0.01)}, rounds=1)
+    name, forward, step, ratio, *_ = capsys.readouterr().out.splitlines()[-1].strip("|").split("|")
+    assert (name.strip(), float(ratio)) == ("peer", 1)
+    assert min(float(forward), float(step)) > 0
