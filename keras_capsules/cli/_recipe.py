@@ -1,4 +1,4 @@
-"""How `keras-capsules train` builds and optimises. Chosen on a validation split of Fashion-MNIST."""
+"""How `keras-capsules train` trains. Chosen on a validation split of Fashion-MNIST."""
 
 import math
 
@@ -12,7 +12,7 @@ _PEAK_LEARNING_RATES = {"compact_capsnet": 7e-3, "capsnet": 1e-3}
 _MODEL_OPTIONS = {"compact_capsnet": {"dropout": 0.2}, "capsnet": {}}
 _WEIGHT_DECAY = 0.1
 _WARMUP_SHARE = 0.1
-_IMAGES_TO_SEE = 480_000
+_IMAGES_TO_SEE = 420_000
 
 
 def new_model(model_name: str, data: datasets.Dataset) -> keras.Model:
