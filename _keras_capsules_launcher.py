@@ -7,6 +7,7 @@ terminal and reads the environment. Arguments and settings come first.
 import argparse
 import functools
 import logging
+import math
 import os
 import platform
 import sys
@@ -91,11 +92,11 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
+def _whole_number(least: int, most: float = math.inf) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if text.isdecimal() and least <= int(text) <= (most or int(text)):
+        if text.isdecimal() and least <= int(text) <= most:
             return int(text)
-        allowed = f"from {least} to {most}" if most else f"of at least {least}"
+        allowed = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
         raise argparse.ArgumentTypeError(f"must be a whole number {allowed}, not {text!r}")
 
     return parse
@@ -106,6 +107,7 @@ def _silence_frameworks() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     logging.disable(logging.WARNING)
     warnings.filterwarnings("ignore", module=r"(absl|keras|tensorflow)\b")
+    warnings.formatwarning = lambda message, *_, **__: f"keras-capsules: warning: {message}\n"
     # Some of TensorFlow's messages, and LiteRT's, obey no setting.
     sys.stderr.flush()
     sys.stderr = os.fdopen(

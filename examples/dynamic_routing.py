@@ -39,10 +39,15 @@ else:
 
 # The loss is the paper's: margin loss, plus the error in redrawing each image from its
 # true class's capsule. The paper trains for hundreds of epochs on shifted images; a
-# learning rate that decays within the run suits a short one better.
-epochs = 5 if arguments.quick else arguments.epochs
+# learning rate that warms up and decays within the run suits a short one better.
+epochs = 10 if arguments.quick else arguments.epochs
 steps = epochs * len(x_train) // 64
-schedule = keras.optimizers.schedules.CosineDecay(3e-3 if arguments.quick else 1e-3, steps)
+schedule = keras.optimizers.schedules.CosineDecay(
+    0.0,
+    steps - steps // 10,
+    warmup_target=2e-3 if arguments.quick else 1e-3,
+    warmup_steps=steps // 10,
+)
 model.compile(keras.optimizers.Adam(schedule), metrics=["accuracy"])
 model.fit(x_train, y_train, batch_size=64, epochs=epochs, verbose=2)
 _, accuracy = model.evaluate(x_test, data.y_test, verbose=0)

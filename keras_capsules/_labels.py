@@ -34,7 +34,7 @@ def encode_labels(labels: Tensor, scores_shape: Shape) -> EncodedLabels:
 
     classes = scores_shape[-1] or 0
     labels = ops.cast(labels, "float32")
-    if _holds_class_numbers(tuple(labels.shape), scores_shape):
+    if holds_class_numbers(tuple(labels.shape), scores_shape):
         if len(labels.shape) < len(scores_shape):
             labels = ops.expand_dims(labels, -1)
         matches = ops.equal(labels, ops.arange(classes, dtype="float32"))
@@ -51,8 +51,13 @@ def encode_labels(labels: Tensor, scores_shape: Shape) -> EncodedLabels:
 
 def check_label_shape(shape: Shape, scores_shape: Shape) -> None:
     classes = scores_shape[-1]
+    if not shape:
+        raise ValueError(
+            "Labels must come in batches. Received: a single label, of shape (). Call "
+            "`.batch(32)` on a dataset."
+        )
     is_row = len(shape) == len(scores_shape) and shape[-1] in (classes, None)
-    if not (is_row or _holds_class_numbers(shape, scores_shape)):
+    if not (is_row or holds_class_numbers(shape, scores_shape)):
         raise ValueError(
             f"Labels for {classes} classes must be integers of shape (batch,) or "
             f"(batch, 1), or one-hot or multi-hot rows of shape (batch, {classes}). "
@@ -70,21 +75,22 @@ def check_labels(labels: Array, scores_shape: Shape) -> None:
         )
     check_label_shape(labels.shape, scores_shape)
     classes = scores_shape[-1] or 0
-    if _holds_class_numbers(labels.shape, scores_shape):
+    if holds_class_numbers(labels.shape, scores_shape):
         wrong = ~np.isin(labels, np.arange(classes))
         rule = f"Labels for {classes} classes must be whole numbers from 0 to {classes - 1}"
         fix = "Number the classes from 0, and give the model one capsule for each."
+        if classes == 1:
+            fix = "To mark one class as present or absent, pass a column: `y[:, None]`."
     else:
         wrong = ~((labels >= 0) & (labels <= 1))
         rule = "One-hot and multi-hot labels must be from 0 to 1"
         fix = "Mark each class that is present with 1, and the others with 0."
     if wrong.any():
         position = tuple(np.argwhere(wrong)[0])
-        where = f" for sample {position[0]}" if position else ""
-        raise ValueError(f"{rule}. Received: {labels[position]:g}{where}. {fix}")
+        raise ValueError(f"{rule}. Received: {labels[position]:g} for sample {position[0]}. {fix}")
 
 
-def _holds_class_numbers(shape: Shape, scores_shape: Shape) -> bool:
+def holds_class_numbers(shape: Shape, scores_shape: Shape) -> bool:
     if len(shape) == len(scores_shape):
         return shape[-1] == 1 and scores_shape[-1] != 1
     return len(shape) == len(scores_shape) - 1

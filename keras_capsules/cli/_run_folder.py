@@ -2,6 +2,8 @@
 
 import itertools
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 KERAS_FILE = "model.keras"
@@ -9,7 +11,19 @@ TFLITE_FILE = "model.tflite"
 RESULTS_FILE = "results.json"
 
 
-def claim_run_folder(out: Path | None, *, overwrite: bool) -> Path:
+@contextmanager
+def run_folder(out: Path | None, *, overwrite: bool) -> Iterator[Path]:
+    """Gives a folder to write to. One that was made for it goes again if left empty."""
+    is_new = out is None or not out.expanduser().exists()
+    folder = _claim(out, overwrite=overwrite)
+    try:
+        yield folder
+    finally:
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
+
+
+def _claim(out: Path | None, *, overwrite: bool) -> Path:
     """Makes the folder, and fails now rather than after training if it will not do."""
     try:
         folder = _new_numbered_folder() if out is None else out.expanduser()

@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,10 @@ import numpy as np
 from keras_capsules import datasets, export
 from keras_capsules._files import replacing
 from keras_capsules.cli import _recipe
-from keras_capsules.cli._run_folder import KERAS_FILE, RESULTS_FILE, TFLITE_FILE, claim_run_folder
+from keras_capsules.cli._run_folder import KERAS_FILE, RESULTS_FILE, TFLITE_FILE, run_folder
 
 _CALIBRATION_IMAGES = 200
-_VERIFICATION_IMAGES = 1000
+_POOR_AGREEMENT = 0.98
 
 
 def train(arguments: argparse.Namespace) -> None:
@@ -26,9 +27,15 @@ def train(arguments: argparse.Namespace) -> None:
         model = _recipe.new_model(arguments.model, data)
     except ValueError as error:
         raise ValueError(
-            f"--model {arguments.model} cannot take the images of '{data.name}': {error}"
+            f"--model {arguments.model} cannot take the images of --data {data.name}: {error}"
         ) from error
-    folder = claim_run_folder(arguments.out, overwrite=arguments.overwrite)
+    with run_folder(arguments.out, overwrite=arguments.overwrite) as folder:
+        _run(model, data, folder, arguments)
+
+
+def _run(
+    model: keras.Model, data: datasets.Dataset, folder: Path, arguments: argparse.Namespace
+) -> None:
     epochs = arguments.epochs or _recipe.default_epochs(len(data.x_train))
     print(
         f"Training {arguments.model} ({model.count_params():,} weights) on {data.name}: "
@@ -72,6 +79,14 @@ def train(arguments: argparse.Namespace) -> None:
         f"Top-1 agreement      {results['tflite_agreement']:7.2%}  {folder / RESULTS_FILE}"
     )
 
+    if results["tflite_agreement"] < _POOR_AGREEMENT:
+        warnings.warn(
+            "The int8 file often disagrees with the Keras model. Train for more --epochs, or "
+            f"export {KERAS_FILE} with a more precise mode of `kc.export.to_tflite`.",
+            export.ExportWarning,
+            stacklevel=1,
+        )
+
 
 def _save(model: keras.Model, folder: Path) -> None:
     """Saves ahead of export, so that a failure there cannot cost the training."""
@@ -92,7 +107,7 @@ def _export_and_test(
         folder / TFLITE_FILE,
         quantization="int8",
         calibration_data=data.x_train[rows[:_CALIBRATION_IMAGES]],
-        verification_data=data.x_train[rows[-_VERIFICATION_IMAGES:]],
+        min_agreement=0,  # Judged on the test images instead.
     )
     by_keras = model.predict(data.x_test, batch_size=128, verbose=0).argmax(-1)
     by_tflite = export.TFLiteModel(report.path).predict(data.x_test).argmax(-1)

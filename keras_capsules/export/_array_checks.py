@@ -46,7 +46,11 @@ def _with_shape(argument: str, samples: Array, shape: tuple[int | None, ...]) ->
     if samples.ndim != len(shape) + 1 or any(
         wanted not in (size, None) for wanted, size in zip(shape, samples.shape[1:], strict=True)
     ):
-        fix = " For one sample, add a batch axis: `x[None]`." if received == shape else ""
+        fix = (
+            " Add a batch axis: `x[None]`, or `.batch(32)` on a dataset."
+            if received == shape
+            else ""
+        )
         raise ValueError(
             f"`{argument}` must have shape ({', '.join(map(str, ['samples', *shape]))}). "
             f"Received: shape {received}.{fix}"

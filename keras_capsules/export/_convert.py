@@ -73,10 +73,13 @@ def check_all_integer(ops: list[Op], quantization: str | None) -> None:
     """Refuses float ops, which the converter keeps in its strict modes without a word."""
     floats = {op.name for op in ops if op.touches_float}
     if culprits := sorted(floats - {"QUANTIZE", "DEQUANTIZE"} or floats):
+        hint = ""
+        if "CAST" in culprits:
+            hint = " A CAST comes from `CapsuleMask`, or an integer `Input` that could be float32."
         raise ExportError(
             f"quantization={quantization!r} must leave no float op, but these have no "
             f"integer form: {', '.join(culprits)}. Replace the layers that use them, or "
-            "export with quantization='dynamic_range'."
+            f"export with quantization='dynamic_range'.{hint}"
         )
 
 

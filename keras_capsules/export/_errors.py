@@ -6,4 +6,4 @@ class ExportError(ValueError):
 
 
 class ExportWarning(UserWarning):
-    """The file was written, but it does not follow the Keras model closely."""
+    """The file may not follow the Keras model closely."""

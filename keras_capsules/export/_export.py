@@ -127,16 +127,22 @@ def _read_data(
     inputs: ModelInputs, calibration_data: Any, verification_data: Any
 ) -> tuple[Samples, Samples]:
     """Returns calibration and verification samples, each standing in for the other."""
-    data = {"calibration_data": calibration_data, "verification_data": verification_data}
-    given = [inputs.samples(name, each) for name, each in data.items() if each is not None]
-    given = given or [inputs.random_samples()]
-    first, last = ([each.shape[1:] for each in given[end].values()] for end in (0, -1))
-    if first != last:
-        raise ValueError(
-            "`calibration_data` and `verification_data` must have samples of one shape, "
-            f"which the file then takes. Received: {first} and {last}."
-        )
-    return given[0], given[-1]
+    if calibration_data is None and verification_data is None:
+        return (samples := inputs.random_samples()), samples
+    if verification_data is None:
+        return (samples := inputs.samples("calibration_data", calibration_data)), samples
+    verification = inputs.samples("verification_data", verification_data)
+    if calibration_data is None:
+        return verification, verification
+    calibration = inputs.samples("calibration_data", calibration_data)
+    for name in calibration:
+        if calibration[name].shape[1:] != verification[name].shape[1:]:
+            raise ValueError(
+                "`calibration_data` and `verification_data` must have samples of one shape, "
+                f"which the file then takes. Received: {calibration[name].shape[1:]} and "
+                f"{verification[name].shape[1:]}."
+            )
+    return calibration, verification
 
 
 def _named_outputs(outputs: Any) -> dict[str, Tensor]:

@@ -2,7 +2,8 @@
 
 import inspect
 import itertools
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from keras_capsules._types import Array, Tensor
 from keras_capsules.export._array_checks import check_equal_counts, checked_samples
+from keras_capsules.export._errors import ExportWarning
 
 Samples = dict[str, Array]
 
@@ -23,7 +25,15 @@ _RANDOM_SAMPLES = 32
 class _Input:
     name: str
     shape: tuple[int | None, ...] | None
-    dtype: str | None
+    dtype: str = "float32"
+
+    @property
+    def is_float(self) -> bool:
+        return bool(keras.backend.is_float_dtype(self.dtype))
+
+    @property
+    def file_dtype(self) -> str:
+        return "float32" if self.is_float else self.dtype
 
 
 class ModelInputs:
@@ -34,7 +44,7 @@ class ModelInputs:
         if not tensors:
             # A subclassed model declares nothing, so its data has to tell.
             self._structure: Any = "input_0"
-            self._inputs = [_Input("input_0", None, None)]
+            self._inputs = [_Input("input_0", None)]
             return
         structure = tensors[0] if len(tensors) == 1 else model.input
         if isinstance(getattr(model, "input", None), Mapping):
@@ -52,9 +62,10 @@ class ModelInputs:
         return keras.tree.map_structure(named.get, self._structure)
 
     def samples(self, argument: str, data: Any) -> Samples:
-        """Checks a user's arrays, `tf.data.Dataset` or generator against the inputs."""
-        is_stream = hasattr(data, "element_spec") or inspect.isgenerator(data)
-        if is_stream or isinstance(data, keras.utils.PyDataset):
+        """Checks a user's arrays, or stream of batches, against the inputs."""
+        if inspect.isroutine(data):
+            data = data()
+        if hasattr(data, "element_spec") or isinstance(data, Iterator | keras.utils.PyDataset):
             samples = self._read_stream(argument, data)
         else:
             samples = self._read_batch(argument, data)
@@ -73,8 +84,9 @@ class ModelInputs:
                     f"are unknown: {each.shape}. Pass samples as `verification_data`."
                 )
             values = rng.random((_RANDOM_SAMPLES, *filter(None, each.shape)))
-            is_float = keras.backend.is_float_dtype(each.dtype)
-            samples[each.name] = _as_input(values if is_float else values.round(), each)
+            samples[each.name] = (values if each.is_float else values.round()).astype(
+                each.file_dtype
+            )
         return samples
 
     def _read_batch(self, argument: str, batch: Any) -> Samples:
@@ -92,7 +104,9 @@ class ModelInputs:
                 f"{names}. Received: {received}."
             )
         samples = {
-            each.name: _as_input(checked_samples(argument, named[each.name], each.shape), each)
+            each.name: _as_input(
+                argument, checked_samples(argument, named[each.name], each.shape), each
+            )
             for each in self._inputs
         }
         check_equal_counts(argument, samples)
@@ -126,6 +140,20 @@ def _name_of(tensor: keras.KerasTensor, index: int) -> str:
     return f"input_{index}" if is_invented else str(tensor.name)
 
 
-def _as_input(values: Array, model_input: _Input) -> Array:
-    dtype = model_input.dtype or "float32"
-    return values.astype("float32" if keras.backend.is_float_dtype(dtype) else dtype)
+def _as_input(argument: str, values: Array, model_input: _Input) -> Array:
+    converted = values.astype(model_input.file_dtype)
+    if not model_input.is_float and np.any(converted != values):
+        raise ValueError(
+            f"`{argument}` must hold whole numbers that fit the model's {model_input.dtype} "
+            f"input. Received: {values.dtype} values from {values.min():g} to {values.max():g}."
+        )
+    # The comparison cannot reveal this mistake, since both models get the same data.
+    if model_input.is_float and values.dtype.kind == "u" and values.max(initial=0) > 1:
+        warnings.warn(
+            f"`{argument}` holds raw {values.dtype} values, and the model takes floats. If it "
+            "was trained on pixels in 0..1, pass `x / 255`, or the file will be useless. If "
+            'it was trained on raw values, pass `x.astype("float32")`.',
+            ExportWarning,
+            stacklevel=2,
+        )
+    return converted

@@ -26,7 +26,7 @@ class TFLiteModel:
     def __init__(self, path: str | os.PathLike[str], *, num_threads: int = 1) -> None:
         from ai_edge_litert.interpreter import Interpreter
 
-        self.path = Path(path)
+        self.path = Path(path).expanduser()
         num_threads = positive_int("num_threads", num_threads)
         # LiteRT would map a path into memory, and crash if the file were replaced.
         content = self.path.read_bytes()

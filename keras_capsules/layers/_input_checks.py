@@ -71,7 +71,7 @@ class TakesCapsules(keras.layers.Layer):
 def _feature_map_source(tensor: Tensor) -> keras.layers.Layer | None:
     """Finds the convolution or pooling behind a symbolic tensor, if there is one.
 
-    Looks through nested models, and through Keras's own layers that keep the channels,
+    Looks through nested models, and through Keras's own layers that keep the rank,
     such as activations, normalisation and dropout.
     """
     seen = set()
@@ -86,17 +86,15 @@ def _feature_map_source(tensor: Tensor) -> keras.layers.Layer | None:
             earlier = source.input
         else:
             return None
-        same_shape = [
+        same_rank = [
             each
             for each in keras.tree.flatten(earlier)
-            if keras.backend.is_keras_tensor(each)
-            and len(each.shape) == len(tensor.shape)
-            and each.shape[-1] == tensor.shape[-1]
+            if keras.backend.is_keras_tensor(each) and len(each.shape) == len(tensor.shape)
         ]
-        if not same_shape or id(source) in seen:
+        if not same_rank or id(source) in seen:
             return None
         seen.add(id(source))
-        tensor = same_shape[0]
+        tensor = same_rank[0]
     return None
 
 

@@ -10,6 +10,7 @@ from keras_capsules.layers import CapsuleLayer, PrimaryCapsule2D
 from keras_capsules.layers._initializers import last_layer_gain
 from keras_capsules.models._classifier import CapsuleClassifier
 from keras_capsules.models._image_shape import image_shape
+from keras_capsules.models._precision import input_policy
 from keras_capsules.routing import Routing
 
 _KERNEL_SIZE = 9
@@ -62,7 +63,7 @@ def capsnet(
     shape = image_shape(
         input_shape,
         least=2 * _KERNEL_SIZE - 1,
-        fix="Enlarge the images, or use `compact_capsnet`, which starts at 8x8.",
+        fix="Use larger images, or `compact_capsnet`, which starts at 8x8.",
     )
     num_classes = positive_int("num_classes", num_classes)
 
@@ -72,6 +73,7 @@ def capsnet(
         _KERNEL_SIZE,
         activation="relu",
         data_format="channels_last",
+        dtype=input_policy(),
         name="conv",
     )(images)
     parts = PrimaryCapsule2D(

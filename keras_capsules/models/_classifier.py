@@ -16,7 +16,14 @@ from keras_capsules.layers import CapsuleActivation, CapsuleMask
 from keras_capsules.layers._capsules import pose_shape
 from keras_capsules.losses import MarginLoss
 from keras_capsules.losses._reconstruction import ReconstructionLoss
-from keras_capsules.models._data_checks import check_pixels, check_targets, visible_data
+from keras_capsules.models._data_checks import (
+    Preview,
+    check_same_label_form,
+    check_targets,
+    only_input,
+    preview,
+    with_pixels_checked,
+)
 
 
 @saveable
@@ -67,6 +74,9 @@ class CapsuleClassifier(keras.Model):
             raise invalid("encoder", "a `keras.Model`", encoder, fix)
         if not isinstance(decoder, keras.Model | None):
             raise invalid("decoder", "a `keras.Model` or None", decoder, fix)
+        if len(getattr(encoder, "inputs", None) or []) > 1:
+            fix = "For several, end your own model with `CapsuleActivation`."
+            raise invalid("encoder", "a model with one input", encoder, fix)
         self.encoder = encoder
         self.decoder: Any = decoder
         self.activation = CapsuleActivation(dtype=self.dtype_policy, name="scores")
@@ -105,7 +115,7 @@ class CapsuleClassifier(keras.Model):
             _check_decoder(self.decoder, self._mask(capsules, None), self._input_shape)
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        return self.activation(self.encoder(inputs, training=training))
+        return self.activation(self.encoder(only_input(inputs), training=training))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return pose_shape(self.encoder.compute_output_shape(input_shape))[:-1]
@@ -145,25 +155,31 @@ class CapsuleClassifier(keras.Model):
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Works as in Keras, after checking the labels and the pixels' scale."""
-        validation = kwargs.get("validation_data")
-        if isinstance(validation, tuple | list) and len(validation) > 1:
-            self._checked(*validation[:2])
-        elif validation is not None:
-            kwargs["validation_data"] = self._checked(validation, None)
-        return super().fit(self._checked(x, y), y, *args, **kwargs)
+        training = preview(x, y)
+        x = self._checked(training)
+        if (given := kwargs.get("validation_data")) is not None:
+            if isinstance(given, tuple | list) and len(given) > 1:
+                validation = preview(*given[:2])
+                self._checked(validation)
+            else:
+                validation = preview(given, None)
+                kwargs["validation_data"] = self._checked(validation)
+            if self.built:
+                check_same_label_form(training, validation, self.output_shape)
+        return super().fit(x, y, *args, **kwargs)
 
     def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Works as in Keras, after checking the labels and the pixels' scale."""
         # `fit` passes this flag after each epoch, with data that it has checked.
         if not kwargs.get("_use_cached_eval_dataset"):
-            x = self._checked(x, y)
+            x = self._checked(preview(x, y))
         return super().evaluate(x, y, *args, **kwargs)
 
     def train_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return super().train_on_batch(self._checked(x, y), y, *args, **kwargs)
+        return super().train_on_batch(self._checked(preview(x, y)), y, *args, **kwargs)
 
     def test_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return super().test_on_batch(self._checked(x, y), y, *args, **kwargs)
+        return super().test_on_batch(self._checked(preview(x, y)), y, *args, **kwargs)
 
     def train_step(self, *args: Any) -> Any:
         if self.decoder is None:
@@ -183,6 +199,10 @@ class CapsuleClassifier(keras.Model):
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(args[-1])
         scores, _ = self._scores_and_loss(x, y, sample_weight, training=False)
         return self.compute_metrics(x, y, scores, sample_weight)
+
+    def summary(self, *args: Any, **kwargs: Any) -> None:
+        """Works as in Keras, and lists the encoder's and decoder's layers by default."""
+        super().summary(*args, **{"expand_nested": True, **kwargs})
 
     def get_config(self) -> Config:
         return {
@@ -213,6 +233,7 @@ class CapsuleClassifier(keras.Model):
     ) -> tuple[Tensor, Tensor]:
         """Runs the encoder once for both terms, and logs the loss as Keras does."""
         replicas = _tensorflow().distribute.get_strategy().num_replicas_in_sync
+        x = only_input(x)
         capsules = self.encoder(x, training=training)
         scores = self.activation(capsules)
         decoded = self.decoder(self._mask(capsules, y), training=training)
@@ -221,7 +242,7 @@ class CapsuleClassifier(keras.Model):
         loss += self.reconstruction_weight * error
         # Each replica holds only its share of the loss.
         tracker = next(metric for metric in self.metrics if metric.name == "loss")
-        tracker.update_state(loss * replicas, sample_weight=ops.shape(x)[0])
+        tracker.update_state(loss * replicas, sample_weight=ops.shape(scores)[0])
         return scores, loss
 
     def _mask(self, capsules: Capsules, labels: Tensor | None) -> Tensor:
@@ -229,16 +250,17 @@ class CapsuleClassifier(keras.Model):
 
     def _build_for(self, x: Any) -> None:
         if not self.built:
-            self.build(np.shape(x))
+            self.build(tuple(np.shape(x)))
 
-    def _checked(self, x: Any, y: Any) -> Any:
-        inputs, labels, x = visible_data(x, y)
-        if inputs is not None:
-            self._build_for(inputs)
-            check_targets(labels, self._num_classes)
-            if self.decoder is not None and self.pixel_range is not None:
-                check_pixels(np.asarray(inputs), *self.pixel_range)
-        return x
+    def _checked(self, data: Preview) -> Any:
+        """Returns the `x` to hand on to Keras."""
+        if data.inputs is None:
+            return data.x
+        self._build_for(data.inputs)
+        check_targets(data, self._num_classes)
+        if self.decoder is None or self.pixel_range is None:
+            return data.x
+        return with_pixels_checked(data, *self.pixel_range)
 
 
 def _checked_range(limits: Any) -> tuple[float, float] | None:

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import keras
 
 from keras_capsules._arguments import boolean, dropout_rate, positive_int
+from keras_capsules._types import Tensor
 from keras_capsules.layers import CapsuleLayer, PrimaryCapsule2D
 from keras_capsules.layers._initializers import last_layer_gain
 from keras_capsules.models._classifier import CapsuleClassifier
 from keras_capsules.models._image_shape import image_shape
+from keras_capsules.models._precision import input_policy
 from keras_capsules.routing import Routing
 
 # The stem halves each side until it is this long or less.
@@ -78,17 +80,7 @@ def compact_capsnet(
 
     x = images = keras.Input(shape, name="image")
     for stage in stages:
-        x = keras.layers.Conv2D(
-            stage.filters,
-            3,
-            strides=stage.strides,
-            padding="same",
-            use_bias=False,
-            data_format="channels_last",
-        )(x)
-        # The usual momentum of 0.99 leaves stale statistics after a short run.
-        x = keras.layers.BatchNormalization(momentum=0.9)(x)
-        x = keras.layers.ReLU()(x)
+        x = _convolve(x, stage, is_first=stage is stages[0])
     if dropout_rate("dropout", dropout):
         x = keras.layers.Dropout(float(dropout))(x)
     parts = PrimaryCapsule2D(
@@ -122,11 +114,28 @@ def _plan_stem(grid: tuple[int, ...], filters: int) -> list[_Stage]:
     stages: list[_Stage] = []
     while len(stages) < len(_WIDTHS) or max(grid) > _FINAL_SIDE:
         index = len(stages)
-        limit = {0: _FULL_RESOLUTION_SIDE, _UNSTRIDED_STAGE: math.inf}.get(index, _FINAL_SIDE)
-        strides = tuple(2 if side > limit else 1 for side in grid)
-        grid = tuple(math.ceil(side / 2) if side > limit else side for side in grid)
+        limit = _FULL_RESOLUTION_SIDE if index == 0 else _FINAL_SIDE
+        strides = tuple(2 if side > limit and index != _UNSTRIDED_STAGE else 1 for side in grid)
+        grid = tuple(math.ceil(side / stride) for side, stride in zip(grid, strides, strict=True))
         stages.append(_Stage(filters * _WIDTHS[min(index, len(_WIDTHS) - 1)], strides, grid))
     return stages
+
+
+def _convolve(x: Tensor, stage: _Stage, *, is_first: bool) -> Tensor:
+    dtype = input_policy() if is_first else None
+    x = keras.layers.Conv2D(
+        stage.filters,
+        3,
+        strides=stage.strides,
+        padding="same",
+        use_bias=False,
+        data_format="channels_last",
+        dtype=dtype,
+    )(x)
+    # The usual momentum of 0.99 leaves stale statistics after a short run.
+    x = keras.layers.BatchNormalization(momentum=0.9, dtype=dtype)(x)
+    # One cap bounds all that follows, whatever the input. TFLite fuses a cap of 6.
+    return keras.layers.ReLU(max_value=6 if is_first else None)(x)
 
 
 def _mirrored_decoder(width: int, stages: list[_Stage], shape: tuple[int, int, int]) -> keras.Model:

@@ -4,75 +4,117 @@ import inspect
 import itertools
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_capsules._labels import check_labels
-from keras_capsules._types import Array
+from keras_capsules._labels import check_label_shape, check_labels, holds_class_numbers
+from keras_capsules._types import Shape, Tensor
 
 # Overshoot, in units of the expected range. Resizing or noise explains the first.
 _HARMLESS_OVERSHOOT = 0.5
 _HOPELESS_OVERSHOOT = 10.0
+_RESCALE = (
+    "Rescale the images (for 0..255 and a decoder of 0..1, `x / 255`), or build the model "
+    "with `decoder=False`."
+)
 
 
-def visible_data(x: Any, y: Any) -> tuple[Any, Any, Any]:
-    """Returns inputs and labels to check, and an `x` that has lost nothing.
+@dataclass(frozen=True)
+class Preview:
+    """What can be seen of some data without using any of it up.
 
-    Arrays are seen whole, and a stream by its first batch. Inputs are None if the
-    stream is empty or cannot be read here.
+    Attributes:
+        x: What to hand on to Keras in place of the `x` that was previewed.
+        inputs: All of an array, a stream's first batch, or only its `TensorSpec`. None
+            if nothing can be seen.
+        labels: Likewise.
     """
-    if not _is_stream(x):
-        return x, y, x
-    batch, x = _first_batch(x)
+
+    x: Any
+    inputs: Any = None
+    labels: Any = None
+
+    @property
+    def has_values(self) -> bool:
+        return self.inputs is not None and not hasattr(self.inputs, "is_compatible_with")
+
+
+def preview(x: Any, y: Any) -> Preview:
+    if isinstance(x, keras.utils.PyDataset):
+        batch = x[0]
+    elif inspect.isgenerator(x):
+        first = list(itertools.islice(x, 1))
+        batch, x = next(iter(first), None), (each for each in itertools.chain(first, x))
+    elif hasattr(x, "element_spec") and hasattr(x, "take"):
+        # A dataset of unknown length may wrap a source that can be read only once.
+        batch = next(iter(x)) if x.cardinality() > 0 else x.element_spec
+    elif hasattr(x, "element_spec") or hasattr(x, "batch_sampler"):
+        # A distributed dataset or a PyTorch loader. The loss still checks its labels.
+        batch = None
+    else:
+        batch = (x, y)
     inputs, labels, _ = keras.utils.unpack_x_y_sample_weight(batch)
-    return inputs, labels, x
+    return Preview(x, only_input(inputs), labels)
 
 
-def check_targets(labels: Any, num_classes: int) -> None:
-    if labels is None or isinstance(labels, Mapping):
+def only_input(x: Any) -> Any:
+    """Unwraps an input that was passed by name."""
+    return next(iter(x.values())) if isinstance(x, Mapping) else x
+
+
+def check_targets(data: Preview, num_classes: int) -> None:
+    if data.labels is None or isinstance(data.labels, Mapping | tuple):
+        received = "no labels" if data.labels is None else f"a {type(data.labels).__name__}"
         raise ValueError(
             "CapsuleClassifier needs one array of labels: pass `y`, or a dataset of "
-            f"(x, y) batches. Received: {'no labels' if labels is None else 'a dict'}."
+            f"(x, y) batches. Received: {received}."
         )
-    check_labels(np.asarray(labels), (None, num_classes))
+    if data.has_values:
+        check_labels(np.asarray(data.labels), (None, num_classes))
+    elif data.labels.shape.rank is not None:
+        check_label_shape(tuple(data.labels.shape), (None, num_classes))
 
 
-def check_pixels(pixels: Array, low: float, high: float) -> None:
-    if pixels.size == 0:
+def check_same_label_form(training: Preview, validation: Preview, scores_shape: Shape) -> None:
+    """Keras picks the meaning of "accuracy" once, and would misread the other form."""
+    if not (training.has_values and validation.has_values):
         return
-    least, most = float(pixels.min()), float(pixels.max())
+    shapes = [tuple(np.shape(each.labels)) for each in (training, validation)]
+    if len({holds_class_numbers(shape, scores_shape) for shape in shapes}) > 1:
+        raise ValueError(
+            "`validation_data` must have labels in the same form as the training data: both "
+            f"integers, or both one-hot. Received: shapes {shapes[0]} and {shapes[1]}. "
+            "Convert one, for example with `keras.utils.to_categorical`."
+        )
+
+
+def with_pixels_checked(data: Preview, low: float, high: float) -> Any:
+    """Returns `data.x`, checked now if it can be seen, and otherwise as it is read."""
+    rule = f"The decoder draws pixels from {low:g} to {high:g}, so `x` must be on that scale."
+    if not data.has_values:
+        slack = _HOPELESS_OVERSHOOT * (high - low)
+        return _asserting_range(data.x, low - slack, high + slack, f"{rule} {_RESCALE}")
+    pixels = np.asarray(data.inputs)
+    least, most = (float(pixels.min()), float(pixels.max())) if pixels.size else (low, high)
     overshoot = max(low - least, most - high) / (high - low)
-    message = (
-        f"The decoder draws pixels from {low:g} to {high:g}, so `x` must be on that "
-        f"scale. Received: values from {least:g} to {most:g}. Rescale the images (for "
-        "0..255 and a decoder of 0..1, `x / 255`), or build the model with "
-        "`decoder=False`."
-    )
+    message = f"{rule} Received: values from {least:g} to {most:g}. {_RESCALE}"
     if overshoot > _HOPELESS_OVERSHOOT:
         raise ValueError(message)
     if overshoot > _HARMLESS_OVERSHOOT:
         warnings.warn(message, stacklevel=4)
+    return data.x
 
 
-def _is_stream(x: Any) -> bool:
-    return (
-        isinstance(x, keras.utils.PyDataset)
-        or inspect.isgenerator(x)
-        or hasattr(x, "element_spec")
-        or hasattr(x, "batch_sampler")
-    )
+def _asserting_range(dataset: Any, low: float, high: float, message: str) -> Any:
+    """Checks within the input pipeline, which XLA does not compile."""
+    import tensorflow as tf
 
+    def check(*batch: Tensor) -> tuple[Tensor, ...]:
+        pixels = tf.cast(only_input(batch[0]), "float32")
+        tf.debugging.Assert(~tf.reduce_any((pixels < low) | (pixels > high)), [message])
+        return batch
 
-def _first_batch(stream: Any) -> tuple[Any, Any]:
-    """Returns the first batch, if it can be seen, and a stream that still holds it."""
-    if isinstance(stream, keras.utils.PyDataset):
-        return stream[0], stream
-    if inspect.isgenerator(stream):
-        first = list(itertools.islice(stream, 1))
-        return next(iter(first), None), (each for each in itertools.chain(first, stream))
-    if hasattr(stream, "take"):
-        return next(iter(stream), None), stream
-    # A distributed dataset or a PyTorch loader: the loss checks its labels.
-    return None, stream
+    return dataset.map(check)

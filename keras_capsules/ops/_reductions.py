@@ -1,5 +1,7 @@
 """Sum and softmax, each written in the current form."""
 
+import math
+
 from keras import ops
 
 from keras_capsules._forms import current_form
@@ -13,9 +15,11 @@ def total(x: Tensor, axis: int, *, keepdims: bool = False) -> Tensor:
 
 
 def softmax(logits: Tensor, axis: int) -> Tensor:
-    if current_form().small_graph and logits.shape[axis] != 1:
+    if logits.shape[axis] == 1:
+        return ops.ones_like(logits)
+    if current_form().small_graph:
         return ops.softmax(logits, axis)
     # The fused kernel works on the last axis alone, and would transpose twice.
-    largest = ops.stop_gradient(ops.max(logits, axis, keepdims=True))
+    largest = ops.stop_gradient(ops.max(logits, axis, keepdims=True, initial=-math.inf))
     weights = ops.exp(logits - largest)
     return weights / ops.sum(weights, axis, keepdims=True)

@@ -11,6 +11,7 @@ from keras_capsules.ops._reductions import total
 
 # Added under every square root, whose slope at zero is infinite.
 EPSILON = 1e-7
+_LARGEST_UNSCALED = 1024.0
 
 
 def squash(x: Tensor, axis: int = -1) -> Tensor:
@@ -96,8 +97,8 @@ def _squared_length(x: Tensor, axis: int) -> Tensor:
 
 def _overflow_scale(x: Tensor, axis: int) -> Tensor:
     """Returns a divisor that makes `x` safe to square; 1 for all ordinary vectors."""
-    largest = ops.max(ops.abs(ops.stop_gradient(x)), axis, keepdims=True)
-    return ops.maximum(largest / 1024.0, 1.0)
+    sizes = ops.abs(ops.stop_gradient(x))
+    return ops.max(sizes, axis, keepdims=True, initial=_LARGEST_UNSCALED) / _LARGEST_UNSCALED
 
 
 def _as_vectors(x: Tensor, axis: int) -> Tensor:

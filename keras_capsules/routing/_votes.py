@@ -58,8 +58,8 @@ class Votes(ABC):
         """
         if isinstance(logits, int | float):
             if logits == 0:
-                return 1.0 / (self.num_parents + leaky)
-            logits = self.pack(self.unpack(logits))
+                return 1.0 / (self.num_parents + 1 if leaky else self.num_parents)
+            logits = self.pack(ops.full((1, 1, 1), logits, dtype_of(self._children)))
         axis = self._link_order.index(2)
         if not leaky:
             return softmax(logits, axis)

@@ -10,6 +10,7 @@ import pytest
 import _keras_capsules_launcher as launcher
 import keras_capsules as kc
 from keras_capsules import cli
+from keras_capsules.cli import _train
 from tests.support import assert_close, run_python, write_idx_folder
 
 
@@ -107,3 +108,19 @@ def test_problems_are_found_before_training(folder, capsys):
     output = capsys.readouterr()
     assert "--out must be a folder" in output.err
     assert not output.out
+
+
+def test_an_interrupted_run_leaves_no_empty_folder(folder, monkeypatch):
+    def interrupt(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(kc.models.CapsuleClassifier, "fit", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        train("--data", folder)
+    assert not list(folder.parent.glob("runs/*"))
+
+
+def test_poor_agreement_on_the_test_images_is_reported(folder, monkeypatch):
+    monkeypatch.setattr(_train, "_POOR_AGREEMENT", 1.01)
+    with pytest.warns(kc.export.ExportWarning, match="more --epochs"):
+        assert train("--data", folder, "--epochs", 8) == 0

@@ -104,10 +104,13 @@ WEIGHT_OPTIONS = {
 }
 MODEL_SIZES = {"num_classes": 3, "filters": 4, "primary_capsules": 2, "primary_dim": 4}
 
+CHOOSES_A_CLASS = {"test_integer_tflite": "choosing a class takes ops with no integer form"}
+
 CASES = [
+    Case(kc.CapsuleLayer, VECTORS, {**SIZES, "num_capsules": 1}, "one_parent"),
     Case(kc.CapsuleLayer, GRID, {**SIZES, **WEIGHT_OPTIONS}),
     Case(kc.CapsuleLayer, GRID, {**SIZES, "share_weights": True, "initial_gain": 1.5}, "shared"),
-    Case(kc.CapsuleLayer, Values((6, 12)), SIZES, "wide_input"),
+    Case(kc.CapsuleLayer, Values((6, 12)), {**SIZES, "initial_gain": 0.5}, "wide_input"),
     Case(
         kc.CapsuleLayer,
         VECTORS,
@@ -134,9 +137,14 @@ CASES = [
     Case(layers.FlattenCapsules, POSED, variant="dict"),
     Case(layers.CapsuleDropout, GRID, {"rate": 0.25, "seed": 3}),
     Case(layers.CapsuleDropout, POSED, {"rate": 0.25}, "dict"),
-    Case(layers.CapsuleMask, VECTORS),
-    Case(layers.CapsuleMask, POSED_CLASSES, variant="dict"),
-    Case(layers.CapsuleMask, [VECTORS, Values((), classes=6)], variant="labelled"),
+    Case(layers.CapsuleMask, VECTORS, exempt=CHOOSES_A_CLASS),
+    Case(layers.CapsuleMask, POSED_CLASSES, variant="dict", exempt=CHOOSES_A_CLASS),
+    Case(
+        layers.CapsuleMask,
+        [VECTORS, Values((), classes=6)],
+        variant="labelled",
+        exempt=CHOOSES_A_CLASS,
+    ),
     Case(
         models.CapsuleClassifier,
         Values((6, 5, 2)),

@@ -124,6 +124,29 @@ def test_xla(case):
     assert_close(tf.function(step, jit_compile=True, autograph=False)(x), step(x), atol=1e-4)
 
 
+def test_empty_batch(case):
+    """One replica may get none of a short last batch."""
+    x = case.sample(0)
+    specs = keras.tree.map_structure(
+        lambda each: tf.TensorSpec((None, *each.shape[1:]), each.dtype), x
+    )
+    model = case.model()
+    outputs = tf.function(lambda x: model(x), [specs], autograph=False)(x)
+    assert {len(each) for each in keras.tree.flatten(outputs)} == {0}
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int16x8"])
+def test_integer_tflite(case, quantization, tmp_path):
+    report = kc.export.to_tflite(
+        case.model(),
+        tmp_path / "model.tflite",
+        quantization=quantization,
+        calibration_data=case.sample(20),
+        min_agreement=0,
+    )
+    assert report.mean_error < 0.02
+
+
 def test_tflite(case, tmp_path):
     model, x = case.model(), case.sample(5)
     report = kc.export.to_tflite(model, tmp_path / "model.tflite", verification_data=x)

@@ -124,3 +124,15 @@ def test_large_error_without_classes_warns_and_as_an_error_writes_nothing(path):
     model = keras.Sequential([keras.Input((4, 3)), keras.layers.Dense(2)])
     with pytest.raises(ExportWarning):
         to_tflite(model, path, quantization="int8", calibration_data=X / 100, verification_data=X)
+
+
+def test_raw_pixels_for_a_float_input_get_a_warning(model, tmp_path):
+    pixels = (255 * X).astype("uint8")
+    with pytest.warns(ExportWarning, match="`calibration_data` holds raw uint8.*x / 255"):
+        to_tflite(model, tmp_path / "model.tflite", calibration_data=pixels)
+
+
+def test_fractions_for_an_integer_input(path):
+    model = keras.Sequential([keras.Input((4, 3), dtype="uint8"), keras.layers.Rescaling(0.1)])
+    with pytest.raises(ValueError, match="whole numbers that fit the model's uint8 input"):
+        to_tflite(model, path, verification_data=X)

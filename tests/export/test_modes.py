@@ -88,7 +88,7 @@ def test_mixed_precision_model(trained_model, digits, tmp_path, policy, quantiza
     report = to_tflite(model, tmp_path / "m.tflite", quantization=quantization, calibration_data=x)
     assert_close(TFLiteModel(report.path).predict(x), trained_model(x), LIMITS[quantization][0])
     assert_close(model(x), before, atol=0)
-    assert {layer.dtype_policy.name for layer in model.encoder.layers[1:]} == {policy}
+    assert {layer.dtype_policy.name for layer in model.encoder.layers[3:]} == {policy}
 
 
 def test_the_decoder_stays_behind(tmp_path):

@@ -58,8 +58,10 @@ def test_truncated_file(runner, tmp_path, kept):
         lambda: tf.data.Dataset.from_tensor_slices(X).batch(3),
         lambda: tf.data.Dataset.from_tensor_slices((X, np.arange(11))).batch(3),
         lambda: ([each[None]] for each in X),
+        lambda: lambda: ([each[None]] for each in X),
+        lambda: tf.data.Dataset.from_tensor_slices(X).batch(3).as_numpy_iterator(),
     ],
-    ids=["dataset", "labelled_dataset", "generator"],
+    ids=["dataset", "labelled_dataset", "generator", "generator_function", "iterator"],
 )
 def test_streams_calibrate_as_arrays_do(doubler, runner, tmp_path, make):
     report = to_tflite(doubler, tmp_path / "m.tflite", quantization="int8", calibration_data=make())

@@ -25,6 +25,7 @@ def test_feature_map_is_refused(make):
     [
         lambda x: Dropout(0.1)(ReLU()(BatchNormalization()(x))),
         lambda x: MaxPooling2D()(x),
+        lambda x: keras.layers.Concatenate()([x, x]),
         lambda x: keras.layers.Add()([x, ReLU()(x)]),
         lambda x: keras.Sequential([Conv2D(4, 1), ReLU()])(x),
     ],

@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 
@@ -65,3 +66,24 @@ def test_malformed_input_shape(build, shape):
 def test_bad_options_are_named_as_the_caller_wrote_them(build, options):
     with pytest.raises(ValueError, match=f"`{next(iter(options))}` must be"):
         build((17, 17, 1), **{"num_classes": 2, **options})
+
+
+@pytest.mark.parametrize("build", [capsnet, compact_capsnet])
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16", "mixed_bfloat16"])
+def test_huge_pixels_neither_give_nan_nor_spoil_the_weights(rng, build, policy):
+    keras.config.set_dtype_policy(policy)
+    model = build((17, 17, 1), 2, filters=4, decoder=False)
+    model.compile("adam")
+    x = 1e9 * rng.random((4, 17, 17, 1), "float32")
+    assert np.isfinite(model(x)).all()
+    assert np.isfinite(model.train_on_batch(x, np.arange(4) % 2))
+    assert all(np.isfinite(each).all() for each in model.get_weights())
+
+
+def test_input_by_name_and_a_summary_that_shows_the_capsules(rng, capsys):
+    model = compact_capsnet((8, 8, 1), 2, decoder=True)
+    model.compile()
+    x, y = rng.random((4, 8, 8, 1), "float32"), np.arange(4) % 2
+    assert model.evaluate({"image": x}, y, verbose=0) == model.evaluate(x, y, verbose=0)
+    model.summary(line_length=120)
+    assert "CapsuleLayer" in capsys.readouterr().out

@@ -136,8 +136,6 @@ from tests.support import assert_close
 single = tiny_classifier()
 with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
     mirrored = tiny_classifier()
-for model in (single, mirrored):
-    model.decoder.layers[0].kernel.regularizer = None
 assert_close(*(weights_after_fit(m, X, Y, batch_size=4) for m in (single, mirrored)), atol=1e-6)
 assert_close(mirrored.history.history, single.history.history)
 print("matched")

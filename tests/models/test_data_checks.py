@@ -103,3 +103,33 @@ def test_without_a_decoder_any_scale_learns(digits):
     model.compile(metrics=["accuracy"])
     model.fit((digits.x_train * 255).astype("uint8"), digits.y_train, epochs=3, verbose=0)
     assert model.evaluate((digits.x_test * 255).astype("uint8"), digits.y_test, verbose=0)[1] > 0.9
+
+
+def read_once(x, y):
+    batches = as_generator(x, y)
+    signature = (tf.TensorSpec((None, *x.shape[1:])), tf.TensorSpec((None, *y.shape[1:])))
+    return tf.data.Dataset.from_generator(lambda: batches, output_signature=signature)
+
+
+def test_a_dataset_that_can_be_read_once_loses_no_batch():
+    expected = weights_after_fit(tiny_classifier(), X, Y, batch_size=4)
+    assert_close(weights_after_fit(tiny_classifier(), read_once(X, Y), steps_per_epoch=3), expected)
+
+
+def test_a_dataset_of_unknown_length_is_checked_as_it_is_read():
+    model = tiny_classifier(jit_compile=True)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="x / 255"):
+        weights_after_fit(model, read_once(255 * X, Y))
+    with pytest.raises(ValueError, match=r"shape \(batch, 3\)"):
+        model.fit(read_once(X, np.eye(4)[Y]))
+    assert model.optimizer.iterations.numpy() == 0
+
+
+def test_unbatched_dataset():
+    with pytest.raises(ValueError, match=r"\.batch\(32\)"):
+        tiny_classifier().fit(as_dataset(X, Y).unbatch())
+
+
+def test_validation_labels_in_another_form():
+    with pytest.raises(ValueError, match=r"same form.*\(12, 3\) and \(12,\)"):
+        tiny_classifier().fit(X, np.eye(3)[Y], validation_data=(X, Y))
