@@ -106,6 +106,10 @@ MODEL_SIZES = {"num_classes": 3, "filters": 4, "primary_capsules": 2, "primary_d
 
 CHOOSES_A_CLASS = {"test_integer_tflite": "choosing a class takes ops with no integer form"}
 
+HAS_A_STOCK_CONVOLUTION = {
+    "test_empty_batch": "Keras's Conv2D gives an empty batch the wrong shape"
+}
+
 CASES = [
     Case(kc.CapsuleLayer, VECTORS, {**SIZES, "num_capsules": 1}, "one_parent"),
     Case(kc.CapsuleLayer, GRID, {**SIZES, **WEIGHT_OPTIONS}),
@@ -159,11 +163,13 @@ CASES = [
         models.capsnet,
         Values((19, 17, 1)),
         {**MODEL_SIZES, "input_shape": (19, 17, 1), "decoder_units": (8,), "use_bias": True},
+        exempt=HAS_A_STOCK_CONVOLUTION,
     ),
     Case(
         models.compact_capsnet,
         Values((9, 20, 3)),
         {**MODEL_SIZES, "input_shape": (9, 20, 3), "decoder": True, "dropout": 0.5},
+        exempt=HAS_A_STOCK_CONVOLUTION,
     ),
 ]
 
