@@ -182,6 +182,7 @@ class CapsuleClassifier(keras.Model):
         return super().test_on_batch(self._checked(preview(x, y)), y, *args, **kwargs)
 
     def train_step(self, *args: Any) -> Any:
+        # Keras's own step serves on every backend, and on JAX takes more than the data.
         if self.decoder is None:
             return super().train_step(*args)
         tf = _tensorflow()
