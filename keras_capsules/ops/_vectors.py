@@ -72,8 +72,8 @@ def _squash(x: Tensor, axis: int) -> Tensor:
             # Normalising [x, 1] leaves 1 / sqrt(1 + |x|^2) in the last place.
             x = ops.moveaxis(x, axis, -1)
             padding = [(0, 0)] * (len(x.shape) - 1) + [(0, 1)]
-            shrink = ops.normalize(ops.pad(x, padding, constant_values=1.0))[..., -1:]
-            return ops.moveaxis(ops.normalize(x) * (1.0 - shrink * shrink), -1, axis)
+            shrink = _unit(ops.pad(x, padding, constant_values=1.0))[..., -1:]
+            return ops.moveaxis(_unit(x) * (1.0 - shrink * shrink), -1, axis)
 
 
 def _length(x: Tensor, axis: int) -> Tensor:
@@ -86,8 +86,15 @@ def _length(x: Tensor, axis: int) -> Tensor:
         case "normalize":
             # L2_NORMALIZATION takes the last axis only.
             x = ops.moveaxis(x, axis, -1)
-            projected = total(x * ops.normalize(x), -1, keepdims=True)
+            projected = total(x * _unit(x), -1, keepdims=True)
             return ops.moveaxis(projected, -1, axis)
+
+
+def _unit(x: Tensor) -> Tensor:
+    # Exactly the pattern that the converter fuses into L2_NORMALIZATION. `ops.normalize`
+    # matches it in some Keras versions only.
+    squared = ops.sum(ops.square(x), axis=-1, keepdims=True)
+    return x * ops.rsqrt(ops.maximum(squared, EPSILON**2))
 
 
 def _squared_length(x: Tensor, axis: int) -> Tensor:
