@@ -15,7 +15,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-MODELS = ("compact_capsnet", "capsnet")
+MODELS = ("compact_capsnet", "capsnet", "efficient_capsnet", "deepcaps")
 
 
 def main() -> int:
@@ -66,7 +66,7 @@ def build_parser() -> argparse.ArgumentParser:
         default=MODELS[0],
         choices=MODELS,
         metavar="NAME",
-        help=f"{' or '.join(MODELS)} (default: %(default)s)",
+        help=f"{', '.join(MODELS)} (default: %(default)s)",
     )
     train.add_argument(
         "--epochs",

@@ -6,18 +6,11 @@ Prints Markdown tables. Leave the machine otherwise idle.
 """
 
 import argparse
-import dataclasses
-import statistics
-import sys
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.measure import Job, Measurement, measure
-
-_HEADER = (
-    "| Layer | Forward, ms | Training step, ms | Step ÷ first row | Peak, MB "
-    "| Build and first step, s |\n|---|--:|--:|--:|--:|--:|"
-)
+from benchmarks.measure import Job
+from benchmarks.table import add_table_arguments, print_table
 
 
 def own_weights(base: Job, peer: Path | None) -> dict[str, Job]:
@@ -49,23 +42,6 @@ def scaling(base: Job) -> dict[str, Job]:
     }
 
 
-def print_table(title: str, jobs: dict[str, Job], rounds: int) -> None:
-    # Taking turns spreads any drift in the machine's speed over all rows.
-    results = [[measure(job) for job in jobs.values()] for _ in range(rounds)]
-    medians = [
-        Measurement(*map(statistics.median, zip(*map(dataclasses.astuple, row), strict=True)))
-        for row in zip(*results, strict=True)
-    ]
-    print(f"\n### {title}\n\n{_HEADER}")
-    for name, each in zip(jobs, medians, strict=True):
-        print(
-            f"| {name} | {each.forward_ms:.1f} | {each.step_ms:.1f} "
-            f"| {each.step_ms / medians[0].step_ms:.1f} | {each.peak_mb:.0f} "
-            f"| {each.first_step_s:.1f} |"
-        )
-    sys.stdout.flush()
-
-
 def peer_file(text: str) -> Path:
     path = Path(text).expanduser().resolve()
     path = path / "capsulelayers.py" if path.is_dir() else path
@@ -83,11 +59,7 @@ def main() -> None:
         type=peer_file,
         help="capsulelayers.py of XifengGuo/CapsNet-Keras, branch tf2.2; it is executed",
     )
-    parser.add_argument(
-        "--rounds", type=int, choices=range(1, 10), default=3, help="processes for each row"
-    )
-    parser.add_argument("--only", choices=["own", "shared", "scaling", "shared-scaling"])
-    parser.add_argument("--quick", action="store_true", help="tiny sizes, to try it out")
+    add_table_arguments(parser, tables=["own", "shared", "scaling", "shared-scaling"])
     arguments = parser.parse_args()
 
     base = Job(batch=4, children=16, seconds=0.05) if arguments.quick else Job()

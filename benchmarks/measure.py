@@ -1,6 +1,7 @@
 """Measures one layer at one size, in a process of its own."""
 
 import dataclasses
+import functools
 import importlib.util
 import json
 import resource
@@ -18,12 +19,16 @@ _LEAST_CALLS = 5
 
 @dataclass(frozen=True)
 class Job:
-    """What to measure. `layer` is "ours", "tiled", "einsum" or the path of the peer."""
+    """What to measure. `layer` is a name in `_new_layer`, or the path of the peer.
+
+    `side` is that of a convolution's square grid, and 0 for a dense layer.
+    """
 
     layer: str = "ours"
     xla: bool = False
     share_weights: bool = False
     batch: int = 64
+    side: int = 0
     children: int = 1152
     child_dim: int = 8
     parents: int = 10
@@ -59,7 +64,8 @@ def _measure_here(job: Job) -> Measurement:
     import tensorflow as tf
 
     layer = _new_layer(job)
-    shape = (job.batch, job.children, job.child_dim)
+    grid = (job.side, job.side) if job.side else ()
+    shape = (job.batch, *grid, job.children, job.child_dim)
     inputs = 0.5 * tf.math.l2_normalize(tf.random.normal(shape, seed=0), axis=-1)
     idle_mb = _peak_mb()
 
@@ -84,11 +90,23 @@ def _measure_here(job: Job) -> Measurement:
 
 def _new_layer(job: Job) -> Any:
     import keras_capsules as kc
-    from benchmarks.baselines import EinsumBaseline, TiledBaseline
+    from benchmarks.baselines import ConvBaseline, DeepCapsBaseline, EinsumBaseline, TiledBaseline
 
-    layers = {"ours": kc.CapsuleLayer, "tiled": TiledBaseline, "einsum": EinsumBaseline}
+    layers: dict[str, Any] = {
+        "ours": kc.CapsuleLayer,
+        "tiled": TiledBaseline,
+        "einsum": EinsumBaseline,
+    }
     if job.layer in layers:
         return layers[job.layer](job.parents, job.dim, share_weights=job.share_weights)
+    convolutions: dict[str, Any] = {
+        "conv": functools.partial(kc.layers.ConvCapsule2D, kernel_size=3, padding="same"),
+        "deepcaps": kc.layers.DeepCapsConv,
+        "plain_conv": ConvBaseline,
+        "plain_deepcaps": DeepCapsBaseline,
+    }
+    if job.layer in convolutions:
+        return convolutions[job.layer](job.parents, job.dim)
     spec = importlib.util.spec_from_file_location("peer", job.layer)
     if spec is None or spec.loader is None:
         raise ImportError(f"'{job.layer}' is not a Python file.")

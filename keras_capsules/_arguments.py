@@ -22,11 +22,12 @@ def positive_int(name: str, value: Any) -> int:
     return int(value)
 
 
-def positive_ints(name: str, value: Any, count: int) -> tuple[int, ...]:
-    """Accepts `count` positive integers, or one that stands for all."""
-    values = value if isinstance(value, Sequence) else [value] * count
-    if len(values) != count or not all(map(_is_positive_int, values)):
-        raise invalid(name, f"a positive integer or a tuple of {count} of them", value)
+def positive_ints(name: str, value: Any, count: int | None = None) -> tuple[int, ...]:
+    """Accepts `count` positive integers (any number, if None), or one that stands for all."""
+    values = value if isinstance(value, Sequence) else [value] * (count or 1)
+    if count not in (None, len(values)) or not all(map(_is_positive_int, values)):
+        several = "them" if count is None else f"{count} of them"
+        raise invalid(name, f"a positive integer or a tuple of {several}", value)
     return tuple(map(int, values))
 
 

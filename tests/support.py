@@ -33,6 +33,17 @@ def random_capsules(rng, shape, length=0.5):
     return vectors * length / np.linalg.norm(vectors, axis=-1, keepdims=True)
 
 
+def randomize(layer, input_shape, rng):
+    """Builds `layer` with weights that leave no bias or prior at zero."""
+    layer.build(input_shape)
+    layer.set_weights([rng.standard_normal(each.shape) for each in layer.weights])
+    return layer
+
+
+def count_trainable(layer):
+    return sum(int(np.prod(each.shape)) for each in layer.trainable_weights)
+
+
 def to_numpy(tensors):
     return keras.tree.map_structure(lambda each: np.asarray(each).astype("float64"), tensors)
 

@@ -34,6 +34,11 @@ def test_page(page):
     if page.name == "README.md":
         assert namespace["report"].agreement >= 0.98
         assert np.mean(namespace["scores"].argmax(-1) == namespace["data"].y_test) > 0.9
+    if page.name == "own-routing.md":
+        assert np.mean(namespace["scores"].argmax(-1) == namespace["data"].y_test) > 0.85
+        routings = [each.routing for each in namespace["loaded"].layers[1:3]]
+        assert [each.iterations for each in routings] == [3, 3]
+        assert len({1.0, *(float(each.sharpness.numpy()) for each in routings)}) == 3
 
 
 def test_docstrings():

@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 import keras_capsules as kc
-from benchmarks.baselines import EinsumBaseline, TiledBaseline
-from benchmarks.dense_routing import print_table
-from benchmarks.measure import Job
+from benchmarks.baselines import ConvBaseline, DeepCapsBaseline, EinsumBaseline, TiledBaseline
+from benchmarks.measure import Job, measure
+from benchmarks.table import print_table
 from tests.support import ROOT, assert_close, random_capsules, run_python
 
 
@@ -48,6 +48,25 @@ def test_baselines_compute_what_the_layer_does(rng, baseline, share_weights):
     other.build(x.shape)
     other.set_weights(ours.get_weights())
     assert_close(other(x), expected)
+
+
+@pytest.mark.parametrize("is_deepcaps", [False, True])
+def test_convolutional_baselines_compute_what_the_layers_do(rng, is_deepcaps):
+    x = random_capsules(rng, (2, 3, 4, 6, 2))
+    layer = kc.layers.DeepCapsConv if is_deepcaps else kc.layers.ConvCapsule2D
+    ours = layer(3, 5, 3, padding="same")
+    expected = ours(x)
+    other = (DeepCapsBaseline if is_deepcaps else ConvBaseline)(3, 5)
+    other.build(x.shape)
+    kernel, *bias = ours.get_weights()
+    kernel = np.einsum("hwjde->hwdje" if is_deepcaps else "hwijde->ihwdje", kernel)
+    other.set_weights([kernel.reshape(other.kernel.shape), *bias])
+    assert_close(other(x), expected)
+
+
+def test_benchmark_measures_a_convolution():
+    job = Job("deepcaps", batch=2, side=2, children=2, parents=2, seconds=0.01)
+    assert measure(job).step_ms > 0
 
 
 def test_benchmark_measures_a_peer_from_its_path(tmp_path, capsys):

@@ -1,4 +1,4 @@
-"""How `keras-capsules train` trains. Chosen on a validation split of Fashion-MNIST."""
+"""How `keras-capsules train` trains. Chosen for `compact_capsnet` on a validation split."""
 
 import math
 
@@ -8,8 +8,13 @@ from keras_capsules import datasets, models
 
 BATCH_SIZE = 64
 
-_PEAK_LEARNING_RATES = {"compact_capsnet": 7e-3, "capsnet": 1e-3}
-_MODEL_OPTIONS = {"compact_capsnet": {"dropout": 0.2}, "capsnet": {}}
+_PEAK_LEARNING_RATES = {
+    "compact_capsnet": 7e-3,
+    "capsnet": 1e-3,
+    "efficient_capsnet": 4e-3,
+    "deepcaps": 1e-3,
+}
+_MODEL_OPTIONS = {"compact_capsnet": {"dropout": 0.2}}
 _WEIGHT_DECAY = 0.1
 _WARMUP_SHARE = 0.1
 _IMAGES_TO_SEE = 420_000
@@ -17,7 +22,7 @@ _IMAGES_TO_SEE = 420_000
 
 def new_model(model_name: str, data: datasets.Dataset) -> keras.Model:
     build = getattr(models, model_name)
-    return build(data.input_shape, data.num_classes, **_MODEL_OPTIONS[model_name])
+    return build(data.input_shape, data.num_classes, **_MODEL_OPTIONS.get(model_name, {}))
 
 
 def default_epochs(num_images: int) -> int:

@@ -1,4 +1,4 @@
-"""The form in which every reader returns its images."""
+"""The form in which every reader and generator returns its samples."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,12 +10,13 @@ from keras_capsules._types import Array
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """Labelled images, split for training and testing.
+    """Labelled samples, split for training and testing.
 
     Attributes:
-        name: The name, or the last part of the path, that the images came from.
+        name: The name, or the last part of the path, that the samples came from.
         class_names: What each label stands for.
-        x_train: `(samples, height, width, channels)`, float32 from 0 to 1.
+        x_train: Images `(samples, height, width, channels)` or volumes with a depth too,
+            float32 from 0 to 1; or texts, `(samples,)`.
         y_train: `(samples,)`, integers from 0.
         x_test: As `x_train`.
         y_test: As `y_train`.
@@ -35,6 +36,16 @@ class Dataset:
     @property
     def num_classes(self) -> int:
         return len(self.class_names)
+
+
+def split_off_test(x: Array, y: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    """Returns training and test pairs, always split 80:20 in the same, stratified way."""
+    from sklearn.model_selection import train_test_split
+
+    x_train, x_test, y_train, y_test = train_test_split(
+        x, y, test_size=0.2, stratify=y, random_state=0
+    )
+    return (x_train, y_train), (x_test, y_test)
 
 
 def from_arrays(

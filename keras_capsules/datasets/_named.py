@@ -2,7 +2,7 @@
 
 import keras
 
-from keras_capsules.datasets._dataset import Dataset, from_arrays
+from keras_capsules.datasets._dataset import Dataset, from_arrays, split_off_test
 
 _FASHION_CLASSES = (
     "T-shirt/top", "Trouser", "Pullover", "Dress", "Coat",
@@ -17,15 +17,11 @@ DOWNLOADS = {"mnist": None, "fashion-mnist": _FASHION_CLASSES, "cifar10": _CIFAR
 
 
 def embedded_digits() -> Dataset:
-    """Returns scikit-learn's 1,797 8x8 digits, always split 80:20 in the same way."""
+    """Returns scikit-learn's 1,797 8x8 digits."""
     from sklearn.datasets import load_digits
-    from sklearn.model_selection import train_test_split
 
     digits = load_digits()
-    x_train, x_test, y_train, y_test = train_test_split(
-        digits.images, digits.target, test_size=0.2, stratify=digits.target, random_state=0
-    )
-    return from_arrays("digits", (x_train, y_train), (x_test, y_test), white=16)
+    return from_arrays("digits", *split_off_test(digits.images, digits.target), white=16)
 
 
 def downloaded(name: str) -> Dataset:

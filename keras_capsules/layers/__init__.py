@@ -4,11 +4,14 @@ Vector capsules travel as one tensor, `(batch, *grid, capsules, dim)`. Capsules 
 separate activation travel as `{"pose": ..., "activation": (batch, *grid, capsules)}`.
 """
 
+from keras_capsules.layers._conv import ConvCapsule1D, ConvCapsule2D, ConvCapsule3D
+from keras_capsules.layers._deepcaps_cell import DeepCapsCell
+from keras_capsules.layers._deepcaps_conv import DeepCapsConv
 from keras_capsules.layers._dense import CapsuleLayer
 from keras_capsules.layers._dropout import CapsuleDropout
 from keras_capsules.layers._flatten import FlattenCapsules
 from keras_capsules.layers._mask import CapsuleMask
-from keras_capsules.layers._primary import PrimaryCapsule2D
+from keras_capsules.layers._primary import PrimaryCapsule1D, PrimaryCapsule2D, PrimaryCapsule3D
 from keras_capsules.layers._readout import CapsuleActivation, CapsulePose
 from keras_capsules.layers._squash import Squash
 
@@ -18,7 +21,14 @@ __all__ = [
     "CapsuleLayer",
     "CapsuleMask",
     "CapsulePose",
+    "ConvCapsule1D",
+    "ConvCapsule2D",
+    "ConvCapsule3D",
+    "DeepCapsCell",
+    "DeepCapsConv",
     "FlattenCapsules",
+    "PrimaryCapsule1D",
     "PrimaryCapsule2D",
+    "PrimaryCapsule3D",
     "Squash",
 ]

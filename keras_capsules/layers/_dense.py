@@ -1,27 +1,22 @@
 """The fully connected capsule layer."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
-import keras
 from keras import ops
 
-from keras_capsules._arguments import boolean, number
 from keras_capsules._saving import saveable
-from keras_capsules._types import CapsulesShape, Config, Shape, Tensor
+from keras_capsules._types import Config, Shape, Tensor
 from keras_capsules.layers._capsules import count_capsules, flatten_grid
-from keras_capsules.layers._initializers import default_gain, independent_children, routed_kernel
-from keras_capsules.layers._input_checks import TakesCapsules
-from keras_capsules.layers._weighted import WeightedCapsules
-from keras_capsules.ops._precision import wide_dtype
+from keras_capsules.layers._initializers import independent_children, routed_kernel
+from keras_capsules.layers._padding_masks import FlatMask, given_or_attached, zero_masked
+from keras_capsules.layers._routed import RoutedCapsules
 from keras_capsules.routing import Routing, RoutingResult, Votes
 from keras_capsules.routing._dense_votes import dense_votes
-from keras_capsules.routing._lookup import new_routing
 
 
 @saveable
-class CapsuleLayer(WeightedCapsules, TakesCapsules):
+class CapsuleLayer(RoutedCapsules):
     """Routes every input capsule to every output capsule.
 
     Child i votes for the pose of parent j through a learned matrix, and `routing`
@@ -29,13 +24,14 @@ class CapsuleLayer(WeightedCapsules, TakesCapsules):
 
         U_ij = u_i W_ij
 
-    Routing runs in at least float32, also under mixed precision. The remaining
-    arguments mean what they do in `keras.layers.Dense`.
+    Children that a Keras mask marks as padding do not vote. Routing runs in at least
+    float32, also under mixed precision. The remaining arguments mean what they do in
+    `keras.layers.Dense`.
 
     Args:
         num_capsules: The number of output capsules.
         capsule_dim: The number of components in each.
-        routing: `"dynamic"`, or a `Routing` instance, which the layer copies.
+        routing: `"dynamic"`, `"self_attention"`, or a `Routing`, which the layer copies.
         share_weights: Use one matrix for each parent, whichever child votes. The
             number of children may then vary.
         use_bias: Add a learned vector to each parent's sum of votes.
@@ -83,8 +79,11 @@ class CapsuleLayer(WeightedCapsules, TakesCapsules):
         super().__init__(
             num_capsules,
             capsule_dim,
+            routing=routing,
+            share_weights=share_weights,
             use_bias=use_bias,
             kernel_initializer=kernel_initializer,
+            initial_gain=initial_gain,
             bias_initializer=bias_initializer,
             kernel_regularizer=kernel_regularizer,
             bias_regularizer=bias_regularizer,
@@ -92,19 +91,8 @@ class CapsuleLayer(WeightedCapsules, TakesCapsules):
             bias_constraint=bias_constraint,
             **kwargs,
         )
-        self.share_weights = boolean("share_weights", share_weights)
-        if initial_gain is None:
-            initial_gain = default_gain(self.num_capsules)
-        self.initial_gain = number("initial_gain", initial_gain)
-        self.routing = new_routing(routing, self.dtype_policy)
 
-    def build(self, input_shape: CapsulesShape) -> None:
-        if isinstance(input_shape, Mapping):
-            raise ValueError(
-                "CapsuleLayer expects vector capsules, as one tensor. Received: a dict "
-                f"with keys {sorted(input_shape)}. To route the poses alone, put "
-                "`kc.layers.CapsulePose()` before it."
-            )
+    def build(self, input_shape: Shape) -> None:
         super().build(input_shape)
         children = count_capsules(input_shape)
         if children is None and not self.share_weights:
@@ -122,58 +110,43 @@ class CapsuleLayer(WeightedCapsules, TakesCapsules):
             bias_shape=(parents, dim),
             default_bias="zeros",
         )
-        self.routing.build((input_shape[0], children, parents, dim))
+        self._build_routing(children)
 
-    def call(self, inputs: Tensor) -> Tensor:
-        poses = self.routing.route(self._votes(inputs)).poses
-        return ops.cast(poses, self.compute_dtype)
+    def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        return super().call(zero_masked(inputs, mask))
 
-    def route(self, inputs: Tensor) -> RoutingResult:
+    def route(self, inputs: Tensor, mask: Tensor | None = None) -> RoutingResult:
         """Runs the layer and also tells where each child went.
 
         Args:
             inputs: A batch of capsules, as an array or a tensor.
+            mask: Takes the place of the Keras mask that `inputs` may carry.
 
         Returns:
             Poses, activations and `(batch, children, num_capsules)` couplings, in at
             least float32. Children are numbered by row, then column, then capsule.
+            A masked child's couplings are zero.
         """
+        if (mask := given_or_attached(mask, inputs)) is None:
+            return super().route(inputs)
         inputs = ops.convert_to_tensor(inputs)
-        if not self.built:
-            self.build(tuple(inputs.shape))
-        votes = self._votes(inputs)
-        result = self.routing.route(votes)
-        return dataclasses.replace(result, couplings=votes.unpack(result.couplings))
+        result = super().route(zero_masked(inputs, mask))
+        couplings = zero_masked(result.couplings, FlatMask()(mask, inputs))
+        return dataclasses.replace(result, couplings=couplings)
+
+    def compute_mask(self, inputs: Tensor, mask: Tensor | None = None) -> None:
+        return None
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
-        self._check_fits_kernel(input_shape)
+        self._check_input(input_shape)
         return (input_shape[0], self.num_capsules, self.capsule_dim)
 
-    def get_config(self) -> Config:
-        return {
-            **super().get_config(),
-            "routing": keras.saving.serialize_keras_object(self.routing),
-            "share_weights": self.share_weights,
-            "initial_gain": self.initial_gain,
-        }
-
     def _votes(self, inputs: Tensor) -> Votes:
-        self._check_fits_kernel(tuple(inputs.shape))
-        dtype = wide_dtype(self.compute_dtype)
-        return dense_votes(
-            flatten_grid(ops.cast(inputs, dtype)),
-            ops.cast(self.kernel, dtype),
-            None if self.bias is None else ops.cast(self.bias, dtype),
-        )
+        self._check_input(tuple(inputs.shape))
+        inputs, kernel, bias = self._widened(inputs)
+        return dense_votes(flatten_grid(inputs), kernel, bias)
 
-    def _check_fits_kernel(self, shape: Shape) -> None:
-        if not self.built:
-            return
-        dim = self.kernel.shape[-2]
-        children = None if self.share_weights else self.kernel.shape[0]
-        count_fits = children is None or count_capsules(shape) in (children, None)
-        if len(shape) < 3 or shape[-1] != dim or not count_fits:
-            raise ValueError(
-                f"CapsuleLayer '{self.name}' was built for {children or 'any number of'}"
-                f" input capsules of {dim} components. Received: shape {tuple(shape)}."
-            )
+    def _check_input(self, shape: Shape) -> None:
+        if self.built:
+            children = None if self.share_weights else self.kernel.shape[0]
+            self._check_built_for(children, count_capsules(shape), shape)

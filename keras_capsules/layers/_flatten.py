@@ -6,8 +6,9 @@ from keras import ops
 
 from keras_capsules._saving import saveable
 from keras_capsules._types import Capsules, CapsulesShape
-from keras_capsules.layers._capsules import count_capsules, flatten_grid, pose_shape
+from keras_capsules.layers._capsules import count_capsules, flatten_grid, pose_of, pose_shape
 from keras_capsules.layers._input_checks import TakesCapsules
+from keras_capsules.layers._padding_masks import FlatMask
 
 
 @saveable
@@ -15,6 +16,7 @@ class FlattenCapsules(TakesCapsules):
     """Turns a grid of capsules into a list, by row, then column, then capsule.
 
     `CapsuleLayer` does this itself. Use it to concatenate grids of different sizes.
+    A Keras mask is flattened with the grid.
 
     Input shape:
         `(batch, *grid, capsules, dim)`, or a dict of pose and activation.
@@ -33,6 +35,12 @@ class FlattenCapsules(TakesCapsules):
         poses = flatten_grid(inputs["pose"])
         activations = ops.reshape(inputs["activation"], (-1, ops.shape(poses)[1]))
         return {"pose": poses, "activation": activations}
+
+    def compute_mask(self, inputs: Capsules, mask: Capsules = None) -> Capsules:
+        if pose_of(mask) is None:
+            return None
+        flat = FlatMask()(pose_of(mask), pose_of(inputs))
+        return dict.fromkeys(inputs, flat) if isinstance(inputs, Mapping) else flat
 
     def compute_output_shape(self, input_shape: CapsulesShape) -> CapsulesShape:
         shape = pose_shape(input_shape)

@@ -11,16 +11,15 @@ import keras
 from keras import ops
 
 from keras_capsules._types import Shape, Tensor
+from keras_capsules.routing import Routing
 
-# Lengths settle at a steady value through a stack of layers only if the gain is above 2.
-_STACK_GAIN = 2.4
-# A wider layer saturates at that gain as soon as it starts to learn.
+# A wider layer saturates at its routing's `stack_gain` as soon as it starts to learn.
 _WIDEST_STACK = 32
 _LAST_LAYER_GAIN = 1.3
 
 # Stand-ins for sizes that vary from batch to batch.
 _ASSUMED_CAPSULES = 64
-_ASSUMED_SIDE = 6
+_ASSUMED_SIDES = {1: 64, 2: 6, 3: 4}
 
 
 class MirroredParents(keras.Initializer):
@@ -47,28 +46,57 @@ class MirroredParents(keras.Initializer):
         return common * flips + self._own(shape, dtype)
 
 
-def default_gain(parents: int) -> float:
-    return _STACK_GAIN * math.pow(min(1.0, _WIDEST_STACK / parents), 0.6)
+class CellKernel(keras.Initializer):
+    """The scale at which the authors of DeepCaps drew a cell's kernels.
+
+    It is Keras 2's Glorot rule for a tensor of rank 6, which took both fans to be the
+    root of the number of weights.
+    """
+
+    def __call__(self, shape: Shape, dtype: str | None = None) -> Tensor:
+        limit = math.sqrt(3 / math.sqrt(math.prod(filter(None, shape))))
+        return keras.initializers.RandomUniform(-limit, limit)(shape, dtype)
+
+
+def default_gain(parents: int, stack_gain: float = Routing.stack_gain) -> float:
+    return stack_gain * math.pow(min(1.0, _WIDEST_STACK / parents), 0.6)
 
 
 def last_layer_gain(parents: int) -> float:
     return min(_LAST_LAYER_GAIN, default_gain(parents))
 
 
-def routed_kernel(children: float, parents: int, dim: int, gain: float) -> keras.Initializer:
-    """Makes each parent's first sum of votes `gain` times as long as a child."""
+def routed_kernel(
+    children: float, parents: int, dim: int, gain: float, taps: float = 1
+) -> keras.Initializer:
+    """Makes each parent's first sum of votes `gain` times as long as an input capsule.
+
+    Each of the `children` votes is itself a sum over `taps` input capsules.
+    """
     # How strongly each pass of routing magnifies a difference between parents.
     feedback = parents * (1 / dim + 1 / children)
     spread = min(0.5, 0.04 / feedback**2)
-    return MirroredParents(gain * parents / math.sqrt(children * dim), spread)
+    return MirroredParents(gain * parents / math.sqrt(children * taps * dim), spread)
+
+
+def whole_grid_kernel(children: int, competitors: int, dim: int, taps: float) -> keras.Initializer:
+    """Makes votes as long as they can be before a few competitors take every child."""
+    # A vote of length L gives a pose of about children * (L / competitors)^2, and the
+    # logit, which is their product, should stay near 1.
+    vote_gain = math.cbrt(competitors**2 / children)
+    return keras.initializers.RandomNormal(stddev=vote_gain / math.sqrt(taps * dim))
 
 
 def independent_children(input_shape: Shape, *, share_weights: bool) -> float:
     """Returns the number of unrelated votes whose sum is as long as that of this input."""
     _, *grid, capsules, _ = input_shape
-    positions = math.prod(side or _ASSUMED_SIDE for side in grid)
+    positions = assumed_positions(grid)
     # One type's capsules are alike across a grid, so through one kernel they nearly add up.
     return float((capsules or _ASSUMED_CAPSULES) * positions ** (1.7 if share_weights else 1))
+
+
+def assumed_positions(grid: Shape) -> int:
+    return math.prod(side or _ASSUMED_SIDES.get(len(grid), 2) for side in grid)
 
 
 def primary_kernel(fan_in: int, dim: int) -> keras.Initializer:

@@ -27,8 +27,8 @@ _FEATURE_MAP_LAYERS = (
 _REGROUPING_LAYERS = (keras.layers.Lambda, keras.layers.Permute, keras.layers.Reshape)
 
 _FIX = (
-    "Turn a feature map into capsules with `kc.layers.PrimaryCapsule2D`, or group "
-    "features yourself with `keras.layers.Reshape((-1, dim))` and `kc.layers.Squash()`."
+    "Turn a feature map into capsules with `kc.layers.PrimaryCapsule2D` or `3D`, or "
+    "group features yourself with `keras.layers.Reshape((-1, dim))` and `kc.layers.Squash()`."
 )
 
 

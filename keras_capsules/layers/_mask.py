@@ -6,9 +6,10 @@ from typing import Any
 
 from keras import ops
 
+from keras_capsules._arguments import boolean
 from keras_capsules._labels import check_label_shape, encode_labels
 from keras_capsules._saving import saveable
-from keras_capsules._types import Shape, Tensor
+from keras_capsules._types import Config, Shape, Tensor
 from keras_capsules.layers._capsules import activation_of, pose_of, pose_shape
 from keras_capsules.layers._input_checks import TakesCapsules
 from keras_capsules.ops._precision import saturating_cast
@@ -21,12 +22,16 @@ class CapsuleMask(TakesCapsules):
     Called on `[capsules, labels]` it keeps the labelled classes; labels are integers,
     one-hot or multi-hot. Called on capsules alone it keeps the most active one.
 
+    Args:
+        class_independent: Give the chosen capsule alone, so that a decoder cannot tell
+            its class, as in DeepCaps. Several chosen capsules are added.
+
     Input shape:
         `(batch, classes, dim)` or a dict of pose and activation, alone or in a list
         with the labels.
 
     Output shape:
-        `(batch, classes * dim)`.
+        `(batch, classes * dim)`, or `(batch, dim)` if class-independent.
 
     Example:
         >>> capsules = np.array([[[0.1, 0.2], [0.5, 0.5]]])
@@ -36,9 +41,10 @@ class CapsuleMask(TakesCapsules):
         array([[0.1, 0.2, 0. , 0. ]], dtype=float32)
     """
 
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(self, *, class_independent: bool = False, **kwargs: Any) -> None:
         # Half precision would round a label such as 301 to another class.
         super().__init__(**{"autocast": False, **kwargs})
+        self.class_independent = boolean("class_independent", class_independent)
 
     def build(self, input_shape: Any) -> None:
         capsules_shape, labels_shape = _split_shapes(input_shape)
@@ -63,11 +69,16 @@ class CapsuleMask(TakesCapsules):
         else:
             keep = encode_labels(labels, tuple(poses.shape[:-1])).targets
         keep = ops.cast(ops.expand_dims(keep, -1), self.compute_dtype)
+        if self.class_independent:
+            return ops.sum(poses * keep, axis=1)
         return ops.reshape(poses * keep, (-1, classes * dim))
 
     def compute_output_shape(self, input_shape: Any) -> Shape:
         batch, *sizes = pose_shape(_split_shapes(input_shape)[0])
-        return (batch, math.prod(filter(None, sizes)))
+        return (batch, sizes[-1] if self.class_independent else math.prod(filter(None, sizes)))
+
+    def get_config(self) -> Config:
+        return {**super().get_config(), "class_independent": self.class_independent}
 
 
 def _split_shapes(shape: Any) -> tuple[Any, Shape | None]:

@@ -2,23 +2,22 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from keras import ops
 
 from keras_capsules._saving import saveable
-from keras_capsules._types import Config, Shape, Tensor
+from keras_capsules._types import Shape, Tensor
 from keras_capsules.layers._initializers import primary_bias, primary_kernel
+from keras_capsules.layers._padding_masks import SlidesOverSequence
 from keras_capsules.layers._weighted import WeightedCapsules
-from keras_capsules.layers._window import Window
+from keras_capsules.layers._window import SlidesWindow
 from keras_capsules.ops import squash
 from keras_capsules.ops._precision import saturating_cast
 
 
-class PrimaryCapsule(WeightedCapsules):
+class PrimaryCapsule(WeightedCapsules, SlidesWindow):
     """A convolution whose channels are grouped and squashed, for any grid rank."""
-
-    _grid_axes: ClassVar[tuple[str, ...]]
 
     def __init__(
         self,
@@ -50,12 +49,7 @@ class PrimaryCapsule(WeightedCapsules):
             bias_constraint=bias_constraint,
             **kwargs,
         )
-        window = Window.checked(len(self._grid_axes), kernel_size, strides, padding, dilation_rate)
-        self.kernel_size = window.kernel_size
-        self.strides = window.strides
-        self.padding = window.padding
-        self.dilation_rate = window.dilation_rate
-        self._window = window
+        self._set_window(kernel_size, strides, padding, dilation_rate)
 
     def build(self, input_shape: Shape) -> None:
         self._check_input(input_shape)
@@ -86,16 +80,13 @@ class PrimaryCapsule(WeightedCapsules):
         grid = self._window.output_grid(input_shape[1:-1])
         return (input_shape[0], *grid, self.num_capsules, self.capsule_dim)
 
-    def get_config(self) -> Config:
-        return {**super().get_config(), **self._window.get_config()}
-
     def _check_input(self, shape: Shape) -> None:
         rank = len(self._grid_axes) + 2
         if isinstance(shape, Mapping) or len(shape) != rank or shape[-1] is None:
             raise ValueError(
                 f"{type(self).__name__} expects a feature map of shape (batch, "
                 f"{', '.join(self._grid_axes)}, channels) with known channels. "
-                f"Received: shape {shape}. Put it after a convolution; a grey image "
+                f"Received: shape {shape}. Data with one channel, such as a grey image, "
                 "needs a last axis of size 1."
             )
         if self.built and shape[-1] != self.kernel.shape[-2]:
@@ -104,6 +95,27 @@ class PrimaryCapsule(WeightedCapsules):
                 f"{self.kernel.shape[-2]} channels. Received: shape {tuple(shape)}."
             )
         self._window.check_fits(shape[1:-1], type(self).__name__)
+
+
+@saveable
+class PrimaryCapsule1D(SlidesOverSequence, PrimaryCapsule):
+    """Turns a sequence of features, such as embedded words, into vector capsules.
+
+    It works as `PrimaryCapsule2D` does, and also honours Keras masks: padding before or
+    after a sequence changes none of its outputs, and gives zero capsules, masked.
+    `padding` may also be `"causal"`. With `"same"`, output t is centred on input
+    `t * strides` whatever the length, unlike in `keras.layers.Conv1D`.
+
+    Input shape:
+        `(batch, steps, channels)`.
+
+    Output shape:
+        `(batch, new_steps, num_capsules, capsule_dim)`.
+
+    Example:
+        >>> kc.layers.PrimaryCapsule1D(8, 4, 3)(keras.Input((None, 64))).shape
+        (None, None, 8, 4)
+    """
 
 
 @saveable
@@ -142,3 +154,23 @@ class PrimaryCapsule2D(PrimaryCapsule):
     """
 
     _grid_axes = ("height", "width")
+
+
+@saveable
+class PrimaryCapsule3D(PrimaryCapsule):
+    """Turns the feature map of a volume or a video into a grid of vector capsules.
+
+    It works as `PrimaryCapsule2D` does.
+
+    Input shape:
+        `(batch, depth, height, width, channels)`.
+
+    Output shape:
+        `(batch, new_depth, new_height, new_width, num_capsules, capsule_dim)`.
+
+    Example:
+        >>> kc.layers.PrimaryCapsule3D(4, 8, 3, strides=2)(keras.Input((9, 15, 15, 1))).shape
+        (None, 4, 7, 7, 4, 8)
+    """
+
+    _grid_axes = ("depth", "height", "width")

@@ -32,6 +32,7 @@ class CapsuleActivation(TakesCapsules):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{"autocast": False, **kwargs})
+        self.supports_masking = True
 
     def call(self, inputs: Capsules) -> Tensor:
         return ops.cast(activation_of(inputs), wide_dtype(self.compute_dtype))
@@ -59,6 +60,10 @@ class CapsulePose(TakesCapsules):
         >>> kc.layers.CapsulePose()(capsules).shape
         (None, 10, 16)
     """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.supports_masking = True
 
     def call(self, inputs: Capsules) -> Tensor:
         return pose_of(inputs)

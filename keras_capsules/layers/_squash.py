@@ -5,10 +5,12 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_capsules._arguments import invalid
+from keras_capsules._arguments import invalid, one_of
 from keras_capsules._saving import saveable
 from keras_capsules._types import Config, Shape, Tensor
-from keras_capsules.ops import squash
+from keras_capsules.ops import exponential_squash, squash
+
+_KINDS = {"quadratic": squash, "exponential": exponential_squash}
 
 
 @saveable
@@ -17,6 +19,8 @@ class Squash(keras.layers.Layer):
 
     Args:
         axis: The axis that holds one vector's components.
+        kind: `"quadratic"` for `kc.ops.squash`, or `"exponential"` for
+            `kc.ops.exponential_squash`, which goes with self-attention routing.
 
     Input shape:
         Any.
@@ -30,12 +34,13 @@ class Squash(keras.layers.Layer):
         (None, 8, 8)
     """
 
-    def __init__(self, *, axis: int = -1, **kwargs: Any) -> None:
+    def __init__(self, *, axis: int = -1, kind: str = "quadratic", **kwargs: Any) -> None:
         # A cast to float16 on the way in could overflow; the result cannot.
         super().__init__(**{"autocast": False, **kwargs})
         if not isinstance(axis, int):
             raise invalid("axis", "an integer", axis)
         self.axis = axis
+        self.kind = one_of("kind", kind, _KINDS)
         self.supports_masking = True
 
     def build(self, input_shape: Shape) -> None:
@@ -44,10 +49,10 @@ class Squash(keras.layers.Layer):
             raise invalid("axis", allowed, self.axis)
 
     def call(self, inputs: Tensor) -> Tensor:
-        return ops.cast(squash(inputs, self.axis), self.compute_dtype)
+        return ops.cast(_KINDS[self.kind](inputs, self.axis), self.compute_dtype)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return tuple(input_shape)
 
     def get_config(self) -> Config:
-        return {**super().get_config(), "axis": self.axis}
+        return {**super().get_config(), "axis": self.axis, "kind": self.kind}

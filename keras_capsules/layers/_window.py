@@ -1,8 +1,11 @@
 """The geometry of a sliding window over a grid of any rank."""
 
+import math
 from dataclasses import asdict, dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
+import keras
+import numpy as np
 from keras import ops
 
 from keras_capsules._arguments import invalid, one_of, positive_ints
@@ -11,7 +14,11 @@ from keras_capsules._types import Config, Shape, Tensor
 
 @dataclass(frozen=True)
 class Window:
-    """The arguments of a Keras convolution that decide where its kernel falls."""
+    """The arguments of a Keras convolution that decide where its kernel falls.
+
+    It falls where Keras's would, with one exception. Keras's strided `same` padding
+    shifts with the input's size; over a sequence, this window's does not.
+    """
 
     kernel_size: tuple[int, ...]
     strides: tuple[int, ...]
@@ -23,10 +30,11 @@ class Window:
         cls, rank: int, kernel_size: Any, strides: Any, padding: Any, dilation_rate: Any
     ) -> Self:
         """Builds a window from a user's arguments."""
+        paddings = ("valid", "same", "causal") if rank == 1 else ("valid", "same")
         window = cls(
             positive_ints("kernel_size", kernel_size, rank),
             positive_ints("strides", strides, rank),
-            one_of("padding", str(padding).lower(), ("valid", "same")),
+            one_of("padding", str(padding).lower(), paddings),
             positive_ints("dilation_rate", dilation_rate, rank),
         )
         if max(window.strides) > 1 and max(window.dilation_rate) > 1:
@@ -34,18 +42,38 @@ class Window:
         return window
 
     @property
-    def least_grid(self) -> tuple[int, ...]:
-        """The smallest input that gives one output position."""
-        if self.padding == "same":
-            return (1,) * len(self.kernel_size)
+    def rank(self) -> int:
+        return len(self.kernel_size)
+
+    @property
+    def spans(self) -> tuple[int, ...]:
+        """How far the window reaches along each axis, gaps included."""
         sizes = zip(self.kernel_size, self.dilation_rate, strict=True)
         return tuple((size - 1) * dilation + 1 for size, dilation in sizes)
 
-    def output_grid(self, grid: Shape) -> tuple[int | None, ...]:
+    @property
+    def least_grid(self) -> tuple[int, ...]:
+        """The smallest input that gives one output position."""
+        return self.spans if self.padding == "valid" else (1,) * self.rank
+
+    def output_grid(self, grid: Shape) -> tuple[Any, ...]:
+        """Takes and gives sizes as integers, None or tensors."""
         axes = zip(grid, self.least_grid, self.strides, strict=True)
         return tuple(
             None if size is None else (size - least) // stride + 1 for size, least, stride in axes
         )
+
+    def mean_taps(self, grid: Shape) -> float:
+        """How many of the window's taps fall on the input, and not on padding, on average."""
+        counts = []
+        for axis, size in enumerate(grid):
+            if size is None:
+                counts.append(float(self.kernel_size[axis]))
+                continue
+            is_input = np.pad(np.ones(size), self._margins(axis, size))
+            counts.append(sum(is_input[tap].mean() for tap in self.taps(axis)))
+        # A dilated window can miss a tiny input altogether.
+        return max(1.0, math.prod(counts))
 
     def check_fits(self, grid: Shape, layer_name: str) -> None:
         if any(size is not None and size < 1 for size in self.output_grid(grid)):
@@ -56,15 +84,77 @@ class Window:
                 '`kernel_size` or `padding="same"`.'
             )
 
+    def taps(self, axis: int) -> list[slice]:
+        """For each step of the kernel, the steps of a padded axis that it reads."""
+        span = self.spans[axis]
+        return [
+            slice(start, start + 1 - span or None, self.strides[axis])
+            for start in range(0, span, self.dilation_rate[axis])
+        ]
+
     def convolve(self, inputs: Tensor, kernel: Tensor) -> Tensor:
+        is_sequence = self.rank == 1
         return ops.conv(
-            inputs,
+            self._padded(inputs) if is_sequence else inputs,
             kernel,
             strides=self.strides,
-            padding=self.padding,
+            padding="valid" if is_sequence else self.padding,
             dilation_rate=self.dilation_rate,
             data_format="channels_last",
         )
 
+    def patches(self, inputs: Tensor) -> Tensor:
+        """Turns `(batch, *grid, channels)` into `(batch, *output_grid, taps * channels)`."""
+        # Slices convert to TFLite in every mode, which `extract_patches` does not.
+        patches = self._padded(inputs)
+        for axis in reversed(range(self.rank)):
+            patches = ops.concatenate(
+                [_read(patches, axis + 1, tap) for tap in self.taps(axis)], -1
+            )
+        return patches
+
     def get_config(self) -> Config:
         return asdict(self)
+
+    def _padded(self, inputs: Tensor) -> Tensor:
+        if self.padding == "valid":
+            return inputs
+        margins = [self._margins(*each) for each in enumerate(ops.shape(inputs)[1:-1])]
+        return ops.pad(inputs, [(0, 0), *margins, (0, 0)])
+
+    def _margins(self, axis: int, size: Any) -> tuple[Any, Any]:
+        """Returns how many zeros go before and after one axis."""
+        margin: Any = 0 if self.padding == "valid" else self.spans[axis] - 1
+        if self.padding == "causal":
+            return margin, 0
+        if self.padding == "same" and self.rank > 1 and self.strides[axis] > 1:
+            margin = margin - (size - 1) % self.strides[axis]
+            margin = max(margin, 0) if isinstance(margin, int) else ops.maximum(margin, 0)
+        return margin // 2, margin - margin // 2
+
+
+def _read(x: Tensor, axis: int, tap: slice) -> Tensor:
+    if tap.step > 1:
+        return x[*[slice(None)] * axis, tap]
+    # The gradient of indexing is several times slower than that of `ops.slice`.
+    start, size = [0] * len(x.shape), list(ops.shape(x))
+    start[axis] = tap.start
+    size[axis] += (tap.stop or 0) - tap.start
+    return ops.slice(x, start, size)
+
+
+class SlidesWindow(keras.layers.Layer):
+    """A layer with the window arguments of a Keras convolution."""
+
+    _grid_axes: ClassVar[tuple[str, ...]]
+
+    def _set_window(self, kernel_size: Any, strides: Any, padding: Any, dilation_rate: Any) -> None:
+        window = Window.checked(len(self._grid_axes), kernel_size, strides, padding, dilation_rate)
+        self.kernel_size = window.kernel_size
+        self.strides = window.strides
+        self.padding = window.padding
+        self.dilation_rate = window.dilation_rate
+        self._window = window
+
+    def get_config(self) -> Config:
+        return {**super().get_config(), **self._window.get_config()}

@@ -1,7 +1,7 @@
 """The margin loss."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import keras
 from keras import ops
@@ -56,6 +56,18 @@ class MarginLoss(keras.losses.Loss):
         if negative_margin > positive_margin:
             allowed = f"at most `positive_margin`, which is {positive_margin}"
             raise invalid("negative_margin", allowed, negative_margin)
+
+    @classmethod
+    def hard(cls, **kwargs: Any) -> Self:
+        """Returns the stricter loss of the second phase of training DeepCaps.
+
+        Compile a trained model again with it and a new optimizer, and go on fitting.
+
+        Example:
+            >>> round(float(kc.losses.MarginLoss.hard()([0], [[0.8, 0.3, 0.05]])), 4)
+            0.0725
+        """
+        return cls(positive_margin=0.95, negative_margin=0.05, negative_weight=0.8, **kwargs)
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         # Keras converts a Python list to a list of scalar tensors.

@@ -1,16 +1,16 @@
 """The CapsNet of Sabour, Frosst and Hinton."""
 
-import math
 from collections.abc import Sequence
 
 import keras
 
-from keras_capsules._arguments import boolean, positive_int, positive_ints
+from keras_capsules._arguments import boolean, positive_int
 from keras_capsules.layers import CapsuleLayer, PrimaryCapsule2D
 from keras_capsules.layers._initializers import last_layer_gain
 from keras_capsules.models._classifier import CapsuleClassifier
+from keras_capsules.models._decoders import dense_decoder
 from keras_capsules.models._image_shape import image_shape
-from keras_capsules.models._precision import input_policy
+from keras_capsules.models._stem import input_policy
 from keras_capsules.routing import Routing
 
 _KERNEL_SIZE = 9
@@ -94,19 +94,10 @@ def capsnet(
 
     return CapsuleClassifier(
         keras.Model(images, classes, name="encoder"),
-        _dense_decoder(num_classes * capsule_dim, decoder_units, shape)
+        dense_decoder(num_classes * capsule_dim, decoder_units, shape)
         if boolean("decoder", decoder)
         else None,
         reconstruction_weight=reconstruction_weight,
         pixel_range=(0, 1),
         name=name,
     )
-
-
-def _dense_decoder(width: int, hidden_units: Sequence[int], shape: tuple[int, ...]) -> keras.Model:
-    depth = len(hidden_units) if isinstance(hidden_units, Sequence) else 1
-    x = masked = keras.Input((width,), name="masked_capsules")
-    for units in positive_ints("decoder_units", hidden_units, depth):
-        x = keras.layers.Dense(units, activation="relu")(x)
-    x = keras.layers.Dense(math.prod(shape), activation="sigmoid")(x)
-    return keras.Model(masked, keras.layers.Reshape(shape)(x), name="decoder")

@@ -8,14 +8,14 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_capsules._arguments import invalid, number
+from keras_capsules._arguments import boolean, invalid, number, one_of
 from keras_capsules._labels import check_labels
 from keras_capsules._saving import saveable
 from keras_capsules._types import Array, Capsules, Config, Shape, Tensor
 from keras_capsules.layers import CapsuleActivation, CapsuleMask
 from keras_capsules.layers._capsules import pose_shape
 from keras_capsules.losses import MarginLoss
-from keras_capsules.losses._reconstruction import ReconstructionLoss
+from keras_capsules.losses._reconstruction import PIXEL_ERRORS, ReconstructionLoss
 from keras_capsules.models._data_checks import (
     Preview,
     check_same_label_form,
@@ -34,13 +34,16 @@ class CapsuleClassifier(keras.Model):
     metrics and export need no labels. `fit` and `evaluate` keep the labelled classes'
     capsules, decode them, and add to the compiled loss
 
-        reconstruction_weight * sum over pixels of (decoded - x)^2
+        reconstruction_weight * sum over pixels of reconstruction_loss(x, decoded)
 
     Args:
         encoder: A model from inputs to class capsules, `(batch, classes, dim)`.
         decoder: A model from masked capsules, `(batch, classes * dim)`, to as many
             values as one input has.
-        reconstruction_weight: Scales the squared error.
+        class_independent: Give the decoder the chosen capsule alone, `(batch, dim)`.
+        reconstruction_loss: `"squared_error"`, or `"binary_crossentropy"` for a decoder
+            that ends in a sigmoid and pixels in 0..1.
+        reconstruction_weight: Scales that loss.
         pixel_range: The lowest and highest value that the decoder can draw. If given,
             `fit` and `evaluate` tell you when the input is on another scale.
 
@@ -64,6 +67,8 @@ class CapsuleClassifier(keras.Model):
         encoder: keras.Model,
         decoder: keras.Model | None = None,
         *,
+        class_independent: bool = False,
+        reconstruction_loss: str = "squared_error",
         reconstruction_weight: float = 0.0005,
         pixel_range: Sequence[float] | None = None,
         **kwargs: Any,
@@ -80,10 +85,14 @@ class CapsuleClassifier(keras.Model):
         self.encoder = encoder
         self.decoder: Any = decoder
         self.activation = CapsuleActivation(dtype=self.dtype_policy, name="scores")
+        self.class_independent = boolean("class_independent", class_independent)
         if decoder is not None:
-            self.masking = CapsuleMask(dtype=self.dtype_policy, name="masking")
+            self.masking = CapsuleMask(
+                class_independent=class_independent, dtype=self.dtype_policy, name="masking"
+            )
+        self.reconstruction_loss = one_of("reconstruction_loss", reconstruction_loss, PIXEL_ERRORS)
         self.reconstruction_weight = number("reconstruction_weight", reconstruction_weight)
-        self.pixel_range = _checked_range(pixel_range)
+        self.pixel_range = _checked_range(pixel_range, reconstruction_loss)
         if encoder.built and getattr(encoder, "inputs", None):
             self.build(encoder.input_shape)
 
@@ -210,6 +219,8 @@ class CapsuleClassifier(keras.Model):
             **super().get_config(),
             "encoder": keras.saving.serialize_keras_object(self.encoder),
             "decoder": keras.saving.serialize_keras_object(self.decoder),
+            "class_independent": self.class_independent,
+            "reconstruction_loss": self.reconstruction_loss,
             "reconstruction_weight": self.reconstruction_weight,
             "pixel_range": self.pixel_range,
         }
@@ -239,7 +250,7 @@ class CapsuleClassifier(keras.Model):
         scores = self.activation(capsules)
         decoded = self.decoder(self._mask(capsules, y), training=training)
         loss = self.compute_loss(x, y, scores, sample_weight, training)
-        error = ReconstructionLoss()(x, decoded, sample_weight)
+        error = ReconstructionLoss(self.reconstruction_loss)(x, decoded, sample_weight)
         loss += self.reconstruction_weight * error
         # Each replica holds only its share of the loss.
         tracker = next(metric for metric in self.metrics if metric.name == "loss")
@@ -264,7 +275,11 @@ class CapsuleClassifier(keras.Model):
         return with_pixels_checked(data, *self.pixel_range)
 
 
-def _checked_range(limits: Any) -> tuple[float, float] | None:
+def _checked_range(limits: Any, reconstruction_loss: str) -> tuple[float, float] | None:
+    if reconstruction_loss == "binary_crossentropy":
+        if limits is not None and not np.array_equal(limits, (0, 1)):
+            raise invalid("pixel_range", "(0, 1) or None with binary cross-entropy", limits)
+        return 0.0, 1.0
     if limits is None:
         return None
     if np.shape(limits) != (2,) or not limits[0] < limits[1]:
@@ -278,7 +293,8 @@ def _check_decoder(decoder: keras.Model, masked: Tensor, input_shape: Shape) -> 
     if declared != [masked.shape[1:]]:
         raise ValueError(
             "`decoder` must take the masked class capsules, flattened to "
-            f"(batch, {masked.shape[1]}). Received: one that takes {decoder.input_shape}."
+            f"(batch, {masked.shape[1]}). Received: one that takes {decoder.input_shape}. "
+            "It gets one capsule if `class_independent=True`, and otherwise all of them."
         )
     decoded_shape = decoder(masked).shape
     sizes = [[size or 0 for size in shape[1:]] for shape in (input_shape, decoded_shape)]

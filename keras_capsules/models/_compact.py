@@ -11,8 +11,9 @@ from keras_capsules._types import Tensor
 from keras_capsules.layers import CapsuleLayer, PrimaryCapsule2D
 from keras_capsules.layers._initializers import last_layer_gain
 from keras_capsules.models._classifier import CapsuleClassifier
+from keras_capsules.models._decoders import MEAN_ERROR_WEIGHT, cropped
 from keras_capsules.models._image_shape import image_shape
-from keras_capsules.models._precision import input_policy
+from keras_capsules.models._stem import batch_normalization, input_policy
 from keras_capsules.routing import Routing
 
 # The stem halves each side until it is this long or less.
@@ -23,8 +24,6 @@ _FULL_RESOLUTION_SIDE = 64
 _WIDTHS = (1, 2, 2, 4)
 # This one keeps its input's size, and adds only depth.
 _UNSTRIDED_STAGE = 2
-# The paper's weight of 0.0005, times the 784 pixels that it was chosen for.
-_MEAN_ERROR_WEIGHT = 0.392
 
 
 @dataclass(frozen=True)
@@ -104,7 +103,7 @@ def compact_capsnet(
         _mirrored_decoder(num_classes * capsule_dim, stages, shape)
         if boolean("decoder", decoder)
         else None,
-        reconstruction_weight=_MEAN_ERROR_WEIGHT / math.prod(shape),
+        reconstruction_weight=MEAN_ERROR_WEIGHT / math.prod(shape),
         pixel_range=(0, 1),
         name=name,
     )
@@ -132,8 +131,7 @@ def _convolve(x: Tensor, stage: _Stage, *, is_first: bool) -> Tensor:
         data_format="channels_last",
         dtype=dtype,
     )(x)
-    # The usual momentum of 0.99 leaves stale statistics after a short run.
-    x = keras.layers.BatchNormalization(momentum=0.9, dtype=dtype)(x)
+    x = batch_normalization(dtype)(x)
     # One cap bounds all that follows, whatever the input. TFLite fuses a cap of 6.
     return keras.layers.ReLU(max_value=6 if is_first else None)(x)
 
@@ -155,6 +153,4 @@ def _mirrored_decoder(width: int, stages: list[_Stage], shape: tuple[int, int, i
             activation="sigmoid" if is_last else "relu",
             data_format="channels_last",
         )(x)
-    excess = [(0, x.shape[axis + 1] - shape[axis]) for axis in range(2)]
-    x = keras.layers.Cropping2D(excess, data_format="channels_last")(x)
-    return keras.Model(masked, x, name="decoder")
+    return keras.Model(masked, cropped(x, shape), name="decoder")

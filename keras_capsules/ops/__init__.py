@@ -1,5 +1,5 @@
 """Stateless capsule arithmetic."""
 
-from keras_capsules.ops._vectors import length, squash
+from keras_capsules.ops._vectors import exponential_squash, length, squash
 
-__all__ = ["length", "squash"]
+__all__ = ["exponential_squash", "length", "squash"]

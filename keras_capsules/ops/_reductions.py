@@ -14,12 +14,17 @@ def total(x: Tensor, axis: int, *, keepdims: bool = False) -> Tensor:
     return ops.sum(x, axis, keepdims=keepdims)
 
 
-def softmax(logits: Tensor, axis: int) -> Tensor:
+def softmax(logits: Tensor, axis: int, *, leaky: bool = False) -> Tensor:
+    """If `leaky`, adds a competitor whose logit is zero, and discards its share."""
+    if leaky:
+        padded = ops.pad(logits, [(0, int(each == axis)) for each in range(len(logits.shape))])
+        return softmax(padded, axis)[*[slice(None)] * axis, :-1]
     if logits.shape[axis] == 1:
         return ops.ones_like(logits)
-    if current_form().small_graph:
+    # The fused kernel works on the last axis alone, and would otherwise transpose twice.
+    if axis == len(logits.shape) - 1 or current_form().small_graph:
         return ops.softmax(logits, axis)
-    # The fused kernel works on the last axis alone, and would transpose twice.
     largest = ops.stop_gradient(ops.max(logits, axis, keepdims=True, initial=-math.inf))
     weights = ops.exp(logits - largest)
-    return weights / ops.sum(weights, axis, keepdims=True)
+    # The gradient of a division would divide the whole tensor three more times.
+    return weights * ops.reciprocal(ops.sum(weights, axis, keepdims=True))

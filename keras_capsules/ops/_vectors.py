@@ -34,6 +34,22 @@ def squash(x: Tensor, axis: int = -1) -> Tensor:
     return ops.cast(_squash(widen(x), axis), dtype_of(x))
 
 
+def exponential_squash(x: Tensor, axis: int = -1) -> Tensor:
+    """Shrinks each vector to a length below one, and short vectors hardly at all.
+
+        exponential_squash(x) = x * (1 - exp(-|x|)) / |x|
+
+    This is the squash of Efficient-CapsNet. Its arguments are those of `squash`.
+
+    Example:
+        >>> np.array(kc.ops.exponential_squash([3.0, 4.0])).round(4)
+        array([0.596 , 0.7946], dtype=float32)
+    """
+    x = _as_vectors(x, axis)
+    wide = widen(x)
+    return ops.cast(_direction(wide, axis) * (1.0 - ops.exp(-_length(wide, axis))), dtype_of(x))
+
+
 def length(x: Tensor, axis: int = -1) -> Tensor:
     """Measures each vector, with a gradient that stays finite at zero.
 
@@ -57,10 +73,10 @@ def length(x: Tensor, axis: int = -1) -> Tensor:
 def _squash(x: Tensor, axis: int) -> Tensor:
     match current_form().norms:
         case "rescaled":
-            scale = _overflow_scale(x, axis)
-            x = x / scale
+            shrink = ops.reciprocal(_overflow_scale(x, axis))
+            x = x * shrink
             squared = _squared_length(x, axis)
-            return x * (ops.sqrt(squared + EPSILON) / (scale**-2 + squared))
+            return x * (ops.sqrt(squared + EPSILON) / (shrink * shrink + squared))
         case "plain":
             squared = _squared_length(x, axis)
             return x * (ops.sqrt(squared + EPSILON) / (1.0 + squared))
@@ -88,6 +104,15 @@ def _length(x: Tensor, axis: int) -> Tensor:
             x = ops.moveaxis(x, axis, -1)
             projected = total(x * _unit(x), -1, keepdims=True)
             return ops.moveaxis(projected, -1, axis)
+
+
+def _direction(x: Tensor, axis: int) -> Tensor:
+    """Returns `x / length(x)`."""
+    if current_form().norms == "normalize":
+        return ops.moveaxis(_unit(ops.moveaxis(x, axis, -1)), -1, axis)
+    if current_form().norms == "rescaled":
+        x = x / _overflow_scale(x, axis)
+    return x * ops.rsqrt(_squared_length(x, axis) + EPSILON)
 
 
 def _unit(x: Tensor) -> Tensor:

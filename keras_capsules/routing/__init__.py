@@ -2,6 +2,7 @@
 
 from keras_capsules.routing._dynamic import DynamicRouting
 from keras_capsules.routing._routing import Routing, RoutingResult
+from keras_capsules.routing._self_attention import SelfAttentionRouting
 from keras_capsules.routing._votes import Votes
 
-__all__ = ["DynamicRouting", "Routing", "RoutingResult", "Votes"]
+__all__ = ["DynamicRouting", "Routing", "RoutingResult", "SelfAttentionRouting", "Votes"]

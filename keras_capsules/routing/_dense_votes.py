@@ -1,27 +1,21 @@
-"""Votes of a layer in which every child reaches every parent.
+"""Votes in which every child reaches every parent, in a dense layer or in one window.
 
-Routing is limited by memory traffic rather than arithmetic, so two of the three forms
-here repeat the matrix products instead of storing the votes. In the subscripts, b is
-the batch, i a child, j a parent, d a child's component and e a parent's.
+Routing is limited by memory traffic rather than arithmetic, so each form here stores as
+little as its shapes allow, and works on pieces that fit in cache.
 """
-
-import math
 
 from keras import ops
 
 from keras_capsules._forms import current_form
 from keras_capsules._types import Tensor
 from keras_capsules.ops._reductions import total
+from keras_capsules.routing._blocks import Blocks
 from keras_capsules.routing._votes import Votes
 
-# Parents are taken in blocks whose temporaries hold about this many values (2 MB).
-_BLOCK_VALUES = 2**19
-# Each block adds ops to the graph, which has to stay quick to trace.
-_MAX_BLOCKS = 32
 _ASSUMED_BATCH = 64
 
 
-def dense_votes(children: Tensor, kernel: Tensor, bias: Tensor | None) -> Votes:
+def dense_votes(children: Tensor, kernel: Tensor, bias: Tensor | None, positions: int = 1) -> Votes:
     """Returns the fastest form of the votes for these shapes.
 
     Args:
@@ -29,14 +23,16 @@ def dense_votes(children: Tensor, kernel: Tensor, bias: Tensor | None) -> Votes:
         kernel: `(children, parents, child_dim, dim)`, or without the first axis if
             all children share it.
         bias: `(parents, dim)`.
+        positions: About how many rows of the batch make one sample. Affects speed only.
     """
-    child_dim, dim = kernel.shape[-2:]
     if len(kernel.shape) == 3:
         return SharedKernelVotes(children, kernel, bias)
-    # The temporaries of the factored form are as wide as a child, and votes as a parent.
-    if current_form().small_graph or child_dim > dim:
+    if current_form().small_graph:
         return StoredVotes(children, kernel, bias)
-    return FactoredVotes(children, kernel, bias)
+    # The temporaries of the factored form are as wide as a child, and votes as a parent.
+    child_dim, dim = kernel.shape[-2:]
+    form = BlockedVotes if child_dim > dim else FactoredVotes
+    return form(children, kernel, bias, children.shape[0] or _ASSUMED_BATCH * positions)
 
 
 class FactoredVotes(Votes):
@@ -48,33 +44,29 @@ class FactoredVotes(Votes):
 
     _link_order = (2, 1, 0)
 
-    def __init__(self, children: Tensor, kernel: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, children: Tensor, kernel: Tensor, bias: Tensor | None, batch: int) -> None:
         super().__init__(children, kernel, bias)
         num_children, _, child_dim, _ = kernel.shape
         self._rows = child_dim * num_children
         self._columns = ops.transpose(children, (2, 1, 0))
-
-        batch = children.shape[0] or _ASSUMED_BATCH
-        self._block_size = max(
-            _BLOCK_VALUES // (self._rows * batch), math.ceil(self.num_parents / _MAX_BLOCKS)
-        )
+        self._blocks = Blocks.for_cache(self.num_parents, self._rows * batch)
         by_parent = ops.transpose(kernel, (1, 2, 0, 3))
-        self._kernels = self._split(ops.reshape(by_parent, (-1, self._rows, self.dim)))
+        self._kernels = self._blocks.split(ops.reshape(by_parent, (-1, self._rows, self.dim)))
+
+    def sum(self) -> Tensor:
+        return self._transform([self._columns] * len(self._kernels))
 
     def agreement(self, poses: Tensor) -> Tensor:
-        blocks = self._split(ops.transpose(poses, (1, 2, 0)))
+        blocks = self._blocks.split(ops.transpose(poses, (1, 2, 0)))
         agreements = []
         for kernel, block in zip(self._kernels, blocks, strict=True):
             shape = (*kernel.shape[:-2], *ops.shape(self._columns))
             ideal_children = ops.reshape(ops.matmul(kernel, block), shape)
             agreements.append(ops.sum(ideal_children * self._columns, axis=-3))
-        return self._join(agreements)
-
-    def _sum(self) -> Tensor:
-        return self._transform([self._columns] * len(self._kernels))
+        return self._blocks.join(agreements)
 
     def _weighted_sum(self, couplings: Tensor) -> Tensor:
-        blocks = self._split(ops.expand_dims(couplings, 1))
+        blocks = self._blocks.split(ops.expand_dims(couplings, 1))
         return self._transform([block * self._columns for block in blocks])
 
     def _transform(self, blocks: list[Tensor]) -> Tensor:
@@ -84,32 +76,51 @@ class FactoredVotes(Votes):
             *parents, _, _, batch = ops.shape(block)
             rows = ops.reshape(block, (*parents, self._rows, batch))
             poses.append(ops.matmul(ops.swapaxes(kernel, -1, -2), rows))
-        return ops.transpose(self._join(poses), (2, 0, 1))
+        return ops.transpose(self._blocks.join(poses), (2, 0, 1))
 
-    def _split(self, by_parent: Tensor) -> list[Tensor]:
-        # A lone parent drops its axis: a plain matmul beats a batch of one by a third.
-        if self._block_size == 1:
-            return list(ops.unstack(by_parent))
-        starts = list(range(self._block_size, self.num_parents, self._block_size))
-        return list(ops.split(by_parent, starts)) if starts else [by_parent]
 
-    def _join(self, blocks: list[Tensor]) -> Tensor:
-        return ops.stack(blocks) if self._block_size == 1 else ops.concatenate(blocks)
+class BlockedVotes(Votes):
+    """Computes the votes once, and keeps them as `(children, batch, dim, parents)` blocks."""
+
+    _link_order = (1, 0, 2)
+
+    def __init__(self, children: Tensor, kernel: Tensor, bias: Tensor | None, batch: int) -> None:
+        super().__init__(children, kernel, bias)
+        num_children, parents, child_dim, dim = kernel.shape
+        # A block shares the cache with its product.
+        self._blocks = Blocks.for_cache(num_children, 2 * batch * dim * parents)
+        kernel = ops.reshape(ops.transpose(kernel, (0, 2, 3, 1)), (-1, child_dim, dim * parents))
+        by_child = ops.swapaxes(children, 0, 1)
+        shape = (ops.shape(children)[0], dim, parents)
+        self._votes = [
+            ops.reshape(ops.matmul(block, matrices), (*matrices.shape[:-2], *shape))
+            for block, matrices in zip(*map(self._blocks.split, (by_child, kernel)), strict=True)
+        ]
+
+    def sum(self) -> Tensor:
+        return ops.swapaxes(self._blocks.sum(self._votes), 1, 2)
+
+    def agreement(self, poses: Tensor) -> Tensor:
+        poses = ops.swapaxes(poses, 1, 2)
+        return self._blocks.join([ops.sum(block * poses, axis=-2) for block in self._votes])
+
+    def _weighted_sum(self, couplings: Tensor) -> Tensor:
+        pairs = zip(self._blocks.split(ops.expand_dims(couplings, 2)), self._votes, strict=True)
+        return ops.swapaxes(self._blocks.sum([shares * block for shares, block in pairs]), 1, 2)
 
 
 class SharedKernelVotes(Votes):
     """Sums the children first, so that each parent transforms only one vector."""
 
-    def agreement(self, poses: Tensor) -> Tensor:
-        ideal_children = ops.einsum("bje,jde->bjd", poses, self._kernel)
-        return ops.einsum("bjd,bid->bji", ideal_children, self._children)
-
-    def _sum(self) -> Tensor:
+    def sum(self) -> Tensor:
         return ops.einsum("bd,jde->bje", total(self._children, 1), self._kernel)
 
+    def agreement(self, poses: Tensor) -> Tensor:
+        ideal_children = _times_own_matrix(poses, ops.swapaxes(self._kernel, 1, 2))
+        return ops.einsum("bjd,bid->bji", ideal_children, self._children)
+
     def _weighted_sum(self, couplings: Tensor) -> Tensor:
-        pooled = ops.matmul(couplings, self._children)
-        return ops.einsum("bjd,jde->bje", pooled, self._kernel)
+        return _times_own_matrix(ops.matmul(couplings, self._children), self._kernel)
 
 
 class StoredVotes(Votes):
@@ -119,11 +130,16 @@ class StoredVotes(Votes):
         super().__init__(children, kernel, bias)
         self._by_parent = ops.transpose(self.materialize(), (0, 2, 1, 3))
 
+    def sum(self) -> Tensor:
+        return total(self._by_parent, 2)
+
     def agreement(self, poses: Tensor) -> Tensor:
         return ops.squeeze(ops.matmul(self._by_parent, ops.expand_dims(poses, 3)), 3)
 
-    def _sum(self) -> Tensor:
-        return total(self._by_parent, 2)
-
     def _weighted_sum(self, couplings: Tensor) -> Tensor:
         return ops.squeeze(ops.matmul(ops.expand_dims(couplings, 2), self._by_parent), 2)
+
+
+def _times_own_matrix(vectors: Tensor, matrices: Tensor) -> Tensor:
+    """Multiplies `(batch, parents, n)` by `(parents, n, m)`, faster than einsum does."""
+    return ops.swapaxes(ops.matmul(ops.swapaxes(vectors, 0, 1), matrices), 0, 1)

@@ -1,7 +1,7 @@
 """The base class of routing algorithms."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 
@@ -18,6 +18,8 @@ class RoutingResult:
         activations: `(batch, parents)`, how strongly each parent is present.
         couplings: The share of each child that went to each parent in the last pass.
             A `Routing` gives links; `layer.route` gives `(batch, children, parents)`.
+
+    The `route` of a convolutional layer adds its output grid after the batch axis.
     """
 
     poses: Tensor
@@ -31,6 +33,10 @@ class Routing(keras.layers.Layer):
     A subclass implements `route`, and `build` if it has weights. A capsule layer
     makes its own copy from the config, so one instance can configure many layers.
 
+    Attributes:
+        stack_gain: A layer's default `initial_gain`, which keeps lengths steady through
+            a stack. Override it in a subclass that has a squash of its own.
+
     Example:
         >>> class MeanRouting(kc.routing.Routing):
         ...     def route(self, votes):
@@ -43,8 +49,15 @@ class Routing(keras.layers.Layer):
         TensorShape([2, 3, 4])
     """
 
+    # With `squash`, lengths settle at a steady value only if the gain is above 2.
+    stack_gain: ClassVar[float] = 2.4
+
     def build(self, votes_shape: Shape) -> None:
-        """Creates weights for votes of shape `(batch, children, parents, dim)`."""
+        """Creates weights for votes of shape `(batch, children, parents, dim)`.
+
+        `batch` is None. So is `children` if the layer shares its weights, since their
+        number may then vary.
+        """
 
     def route(self, votes: Votes) -> RoutingResult:
         """Returns the parents that `votes` agree on."""

@@ -20,7 +20,8 @@ class Votes(ABC):
     Poses are always `(batch, parents, dim)`. Logits, agreements and couplings are
     *links*: one value for each sample, child and parent, in whichever axis order is
     fastest. Combine links elementwise, and use `pack` and `unpack` for anything else.
-    A Python number stands for links that are all equal, and costs no memory.
+    A Python number stands for links that are all equal, and costs no memory. In a
+    convolutional layer, each position of each sample is one row of the batch.
 
     Attributes:
         num_parents: The number of output capsules.
@@ -36,11 +37,16 @@ class Votes(ABC):
         self._bias = bias
         self.num_parents: int = kernel.shape[-3]
         self.dim: int = kernel.shape[-1]
+        self._competitors: int | Tensor = self.num_parents
+
+    @abstractmethod
+    def sum(self) -> Tensor:
+        """Returns poses: each parent's votes, summed, without its bias."""
 
     def weighted_sum(self, couplings: Tensor | float) -> Tensor:
         """Returns poses: each parent's votes, weighted and summed, plus its bias."""
         if isinstance(couplings, int | float):
-            poses = self._sum() * float(couplings)
+            poses = self.sum() * float(couplings)
         else:
             poses = self._weighted_sum(couplings)
         return poses if self._bias is None else poses + self._bias
@@ -57,14 +63,10 @@ class Votes(ABC):
             leaky: Add a competitor whose logit is zero, and discard its share.
         """
         if isinstance(logits, int | float):
-            if logits == 0:
-                return 1.0 / (self.num_parents + 1 if leaky else self.num_parents)
+            if logits == 0 and isinstance(self._competitors, int):
+                return 1.0 / (self._competitors + 1 if leaky else self._competitors)
             logits = self.pack(ops.full((1, 1, 1), logits, dtype_of(self._children)))
-        axis = self._link_order.index(2)
-        if not leaky:
-            return softmax(logits, axis)
-        padded = ops.pad(logits, [(0, int(each == axis)) for each in range(3)])
-        return softmax(padded, axis)[(*[slice(None)] * axis, slice(self.num_parents))]
+        return self._softmax(logits, leaky)
 
     def materialize(self) -> Tensor:
         """Returns all votes, `(batch, children, parents, dim)`. This is the slow way."""
@@ -73,7 +75,7 @@ class Votes(ABC):
         return ops.einsum("bid,ijde->bije", self._children, self._kernel)
 
     def pack(self, values: Tensor) -> Tensor:
-        """Turns `(batch, children, parents)` into links. An axis of 1 broadcasts."""
+        """Turns `(batch, children, parents)` into links. Smaller shapes broadcast."""
         values = ops.broadcast_to(values, self._unpacked_shape())
         return ops.transpose(values, self._link_order)
 
@@ -86,9 +88,8 @@ class Votes(ABC):
     def _unpacked_shape(self) -> tuple[Tensor, ...]:
         return (*ops.shape(self._children)[:2], self.num_parents)
 
-    @abstractmethod
-    def _sum(self) -> Tensor:
-        """Returns poses: each parent's votes, summed."""
+    def _softmax(self, logits: Tensor, leaky: bool) -> Tensor:
+        return softmax(logits, self._link_order.index(2), leaky=leaky)
 
     @abstractmethod
     def _weighted_sum(self, couplings: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 
 import keras_capsules as kc
 from keras_capsules import layers, models
-from keras_capsules.routing import DynamicRouting
+from keras_capsules.routing import DynamicRouting, SelfAttentionRouting
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,9 @@ def _decoder():
 
 VECTORS = Values((6, 4))
 GRID = Values((3, 2, 2, 4))
+SEQUENCE = Values((7, 2, 4))
+IMAGE = Values((5, 4, 2, 3))
+VOLUME = Values((4, 3, 4, 2, 3))
 POSED = {"pose": Values((3, 2, 4)), "activation": Values((3, 2))}
 POSED_CLASSES = {"pose": Values((6, 4)), "activation": Values((6,))}
 
@@ -102,9 +105,12 @@ WEIGHT_OPTIONS = {
     "kernel_constraint": keras.constraints.MaxNorm(4),
     "bias_constraint": keras.constraints.NonNeg(),
 }
+CELL_OPTIONS = {name: value for name, value in WEIGHT_OPTIONS.items() if "kernel" in name}
 MODEL_SIZES = {"num_classes": 3, "filters": 4, "primary_capsules": 2, "primary_dim": 4}
 
 CHOOSES_A_CLASS = {"test_integer_tflite": "choosing a class takes ops with no integer form"}
+
+HAS_A_3D_CONVOLUTION = {"test_integer_tflite": "TFLite's CONV_3D has no integer form"}
 
 HAS_A_STOCK_CONVOLUTION = {
     "test_empty_batch": "Keras's Conv2D gives an empty batch the wrong shape"
@@ -132,7 +138,76 @@ CASES = [
         {**SIZES, "kernel_size": (2, 2), "dilation_rate": (3, 2), "use_bias": False},
         "dilated",
     ),
+    Case(kc.CapsuleLayer, GRID, {**SIZES, "routing": SelfAttentionRouting()}, "attention"),
+    Case(
+        layers.PrimaryCapsule1D,
+        Values((8, 3)),
+        {**SIZES, **WEIGHT_OPTIONS, "kernel_size": (3,), "strides": (2,), "padding": "same"},
+    ),
+    Case(
+        layers.PrimaryCapsule3D,
+        Values((5, 4, 6, 2)),
+        {
+            **SIZES,
+            **WEIGHT_OPTIONS,
+            "kernel_size": (3, 2, 2),
+            "strides": (2, 1, 2),
+            "padding": "same",
+        },
+        exempt=HAS_A_3D_CONVOLUTION,
+    ),
+    Case(
+        layers.ConvCapsule1D,
+        SEQUENCE,
+        {
+            **SIZES,
+            "kernel_size": (3,),
+            "dilation_rate": (2,),
+            "padding": "causal",
+            "share_weights": True,
+        },
+    ),
+    Case(
+        layers.ConvCapsule2D,
+        IMAGE,
+        {**SIZES, **WEIGHT_OPTIONS, "kernel_size": (3, 2), "strides": (2, 1), "padding": "same"},
+    ),
+    Case(
+        layers.ConvCapsule2D,
+        IMAGE,
+        {**SIZES, "kernel_size": (2, 2), "routing": SelfAttentionRouting(), "initial_gain": 1.1},
+        "attention",
+    ),
+    Case(
+        layers.ConvCapsule3D,
+        VOLUME,
+        {**SIZES, "kernel_size": (2, 2, 3), "strides": (1, 1, 2), "padding": "same"},
+    ),
+    Case(
+        layers.DeepCapsConv,
+        IMAGE,
+        {
+            **SIZES,
+            **WEIGHT_OPTIONS,
+            "kernel_size": (2, 3),
+            "strides": (2, 1),
+            "padding": "valid",
+            "routing": DynamicRouting(2, leaky=True),
+        },
+    ),
+    Case(
+        layers.DeepCapsCell,
+        IMAGE,
+        {**SIZES, **CELL_OPTIONS, "kernel_size": (2, 3), "strides": (1, 1)},
+    ),
+    Case(
+        layers.DeepCapsCell,
+        Values((5, 4, 3)),
+        {**SIZES, "skip_routing": DynamicRouting(2)},
+        "routed",
+    ),
     Case(layers.Squash, VECTORS, {"axis": 1}),
+    Case(layers.Squash, VECTORS, {"axis": 1, "kind": "exponential"}, "exponential"),
     Case(layers.CapsuleActivation, GRID),
     Case(layers.CapsuleActivation, POSED, variant="dict"),
     Case(layers.CapsulePose, GRID),
@@ -142,6 +217,7 @@ CASES = [
     Case(layers.CapsuleDropout, GRID, {"rate": 0.25, "seed": 3}),
     Case(layers.CapsuleDropout, POSED, {"rate": 0.25}, "dict"),
     Case(layers.CapsuleMask, VECTORS, exempt=CHOOSES_A_CLASS),
+    Case(layers.CapsuleMask, VECTORS, {"class_independent": True}, "independent", CHOOSES_A_CLASS),
     Case(layers.CapsuleMask, POSED_CLASSES, variant="dict", exempt=CHOOSES_A_CLASS),
     Case(
         layers.CapsuleMask,
@@ -157,7 +233,27 @@ CASES = [
             "decoder": Fresh(_decoder),
             "reconstruction_weight": 0.01,
             "pixel_range": (-1, 1),
+            "class_independent": True,
         },
+    ),
+    Case(
+        models.deepcaps,
+        Values((9, 12, 3)),
+        {
+            "input_shape": (9, 12, 3),
+            "num_classes": 3,
+            "filters": 4,
+            "cell_capsules": (2, 3),
+            "cell_dims": (4, 4),
+            "reconstruction_loss": "binary_crossentropy",
+        },
+        exempt=HAS_A_STOCK_CONVOLUTION,
+    ),
+    Case(
+        models.efficient_capsnet,
+        Values((13, 12, 1)),
+        {**MODEL_SIZES, "input_shape": (13, 12, 1), "filters": (4, 4, 4, 8), "decoder_units": (8,)},
+        exempt=HAS_A_STOCK_CONVOLUTION,
     ),
     Case(
         models.capsnet,

@@ -87,6 +87,34 @@ def test_two_hundred_classes_are_learned_from_eight_children(rng):
     assert model.fit(x, labels, epochs=2, verbose=0).history["accuracy"][-1] > 0.7
 
 
+@pytest.mark.parametrize("routing", ["dynamic", "self_attention"])
+@pytest.mark.parametrize("share_weights", [False, True])
+@pytest.mark.parametrize("types", [2, 32])
+def test_convolutional_stack_down_to_a_tiny_grid(rng, routing, share_weights, types):
+    options = {"padding": "same", "routing": routing, "share_weights": share_weights}
+    convs = [kc.layers.ConvCapsule2D(types, 8, 3, strides=n, **options) for n in (2, 1, 2, 1, 1, 1)]
+    model = keras.Sequential([keras.Input((6, 6, 1)), kc.layers.PrimaryCapsule2D(8, 8, 1), *convs])
+    assert_alive(model, rng.random((4, 6, 6, 1), "float32"))
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda: [kc.layers.ConvCapsule2D(8, 8, 3), kc.layers.ConvCapsule2D(8, 8, 2, strides=2)],
+        lambda: [kc.layers.ConvCapsule2D(8, 8, 3, routing="self_attention") for _ in range(2)],
+        lambda: [kc.layers.DeepCapsConv(8, 8, strides=2)],
+    ],
+    ids=["dynamic", "self_attention", "deepcaps"],
+)
+def test_convolutional_capsules_learn_digits(digits, middle):
+    model = keras.Sequential([keras.Input(digits.input_shape), kc.layers.PrimaryCapsule2D(4, 8, 3)])
+    for layer in [*middle(), kc.CapsuleLayer(10, 16), kc.layers.CapsuleActivation()]:
+        model.add(layer)
+    model.compile("adam", kc.losses.MarginLoss(), metrics=["accuracy"])
+    history = model.fit(digits.x_train, digits.y_train, epochs=4, verbose=0).history
+    assert history["accuracy"][-1] > 0.8
+
+
 def test_four_stacked_layers_learn_digits(digits):
     model = keras.Sequential(
         [

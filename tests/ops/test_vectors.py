@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from keras_capsules import _forms
-from keras_capsules.ops import length, squash
+from keras_capsules.ops import exponential_squash, length, squash
 from tests import reference
 from tests.support import assert_close, outputs_and_gradients, to_numpy
 
@@ -21,6 +21,8 @@ FORMS = [_forms.TRAINING, _forms.FLOAT_FILE, _forms.INT8_FILE, _forms.INT16_FILE
 def test_check_values():
     assert_close(squash([3.0, 4.0]), np.array([0.576923, 0.769231]), atol=1e-6)
     assert_close(length([3, 4]), np.array(5.0), atol=1e-6)
+    assert_close(exponential_squash([3.0, 4.0]), np.array([0.595957, 0.794610]), atol=1e-6)
+    assert_close(exponential_squash([1.0, 0.0]), np.array([0.632121, 0]), atol=1e-6)
 
 
 @given(vectors)
@@ -28,6 +30,12 @@ def test_squash_matches_reference(x):
     expected = np.apply_along_axis(reference.squash, -1, x.astype("float64"))
     assert_close(squash(x), expected, atol=1e-6)
     assert np.linalg.norm(squash(x), axis=-1).max() <= 1 + 1e-6
+
+
+@given(vectors)
+def test_exponential_squash_matches_reference(x):
+    expected = np.apply_along_axis(reference.exponential_squash, -1, x.astype("float64"))
+    assert_close(exponential_squash(x), expected, atol=1e-6)
 
 
 @given(vectors)
@@ -51,9 +59,11 @@ def test_every_form_gives_the_same_values(rng, form, axis):
     with _forms.use_form(form):
         assert_close(squash(x, axis), np.apply_along_axis(reference.squash, axis, x))
         assert_close(length(x, axis), np.linalg.norm(x, axis=axis))
+        expected = np.apply_along_axis(reference.exponential_squash, axis, x)
+        assert_close(exponential_squash(x, axis), expected)
 
 
-@pytest.mark.parametrize("function", [squash, length])
+@pytest.mark.parametrize("function", [squash, exponential_squash, length])
 @pytest.mark.parametrize(
     ("dtype", "size"), [("float32", 1e37), ("bfloat16", 1e37), ("float16", 1e4), ("float64", 1e30)]
 )
@@ -68,6 +78,7 @@ def test_finite_from_zero_to_huge_in_the_same_dtype(function, dtype, size):
 def test_vectors_too_long_to_square_keep_direction_and_length():
     x = np.array([3e30, 4e30], "float32")
     assert_close(squash(x), np.array([0.6, 0.8]))
+    assert_close(exponential_squash(x), np.array([0.6, 0.8]))
     assert float(length(x)) == pytest.approx(5e30)
 
 

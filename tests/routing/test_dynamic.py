@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import keras_capsules as kc
 from keras_capsules.routing import DynamicRouting
 from tests import reference
-from tests.support import assert_close, outputs_and_gradients, random_capsules
+from tests.support import assert_close, outputs_and_gradients, random_capsules, randomize
 
 # Three children's votes for two parents.
 VOTES = np.array([[(1, 0), (0, 1)], [(1, 0), (0, -1)], [(0, 1), (1, 0)]], "float32")
@@ -59,8 +59,7 @@ def test_matches_reference(shape, parents, dim, iterations, leaky, share_weights
         share_weights=share_weights,
         use_bias=use_bias,
     )
-    layer.build(shape)
-    layer.set_weights([rng.standard_normal(each.shape) for each in layer.weights])
+    randomize(layer, shape, rng)
     x = random_capsules(rng, shape, length=0.8)
     result = layer.route(x)
     bias = layer.bias.numpy() if use_bias else None

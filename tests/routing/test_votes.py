@@ -3,8 +3,13 @@ import pytest
 import tensorflow as tf
 
 from keras_capsules import _forms
-from keras_capsules.routing import _dense_votes
-from keras_capsules.routing._dense_votes import FactoredVotes, SharedKernelVotes, StoredVotes
+from keras_capsules.routing import _blocks
+from keras_capsules.routing._dense_votes import (
+    BlockedVotes,
+    FactoredVotes,
+    SharedKernelVotes,
+    StoredVotes,
+)
 from tests import reference
 from tests.support import assert_close
 
@@ -16,6 +21,9 @@ BATCH, CHILDREN, PARENTS, CHILD_DIM, DIM = 2, 7, 5, 3, 4
         (FactoredVotes, 1),
         (FactoredVotes, 2),
         (FactoredVotes, PARENTS),
+        (BlockedVotes, 1),
+        (BlockedVotes, 3),
+        (BlockedVotes, CHILDREN),
         (SharedKernelVotes, 1),
         (StoredVotes, 1),
     ],
@@ -23,11 +31,14 @@ BATCH, CHILDREN, PARENTS, CHILD_DIM, DIM = 2, 7, 5, 3, 4
 )
 def votes_and_truth(request, rng, monkeypatch):
     form, block_size = request.param
-    monkeypatch.setattr(_dense_votes, "_BLOCK_VALUES", block_size * BATCH * CHILDREN * CHILD_DIM)
+    monkeypatch.setattr(
+        _blocks.Blocks, "for_cache", lambda count, _: _blocks.Blocks(count, block_size)
+    )
     children = rng.standard_normal((BATCH, CHILDREN, CHILD_DIM))
     kernel = rng.standard_normal((CHILDREN, PARENTS, CHILD_DIM, DIM))
     kernel = kernel[0] if form is SharedKernelVotes else kernel
-    votes = form(tf.constant(children), tf.constant(kernel), None)
+    batch = [BATCH] if form in (FactoredVotes, BlockedVotes) else []
+    votes = form(tf.constant(children), tf.constant(kernel), None, *batch)
     return votes, np.array([reference.votes(sample, kernel) for sample in children])
 
 
@@ -41,6 +52,7 @@ def test_weighted_sum(votes_and_truth, rng):
     couplings = rng.random((BATCH, CHILDREN, PARENTS))
     expected = (couplings[..., None] * truth).sum(1)
     assert_close(votes.weighted_sum(votes.pack(couplings)), expected)
+    assert_close(votes.sum(), truth.sum(1))
     assert_close(votes.weighted_sum(0.25), 0.25 * truth.sum(1))
 
 
@@ -70,12 +82,13 @@ def test_normalize(votes_and_truth, rng, leaky, form):
             assert_close(votes.unpack(votes.normalize(links, leaky=leaky)), expected)
 
 
-def test_graph_stops_growing_with_the_number_of_parents():
-    def count_ops(parents):
+@pytest.mark.parametrize("form", [FactoredVotes, BlockedVotes])
+def test_graph_stops_growing_with_the_size_of_the_layer(form):
+    def count_ops(size):
         def agreement(children, kernel, poses):
-            return FactoredVotes(children, kernel, None).agreement(poses)
+            return form(children, kernel, None, 4096).agreement(poses)
 
-        shapes = [(None, 4096, 8), (4096, parents, 8, 16), (None, parents, 16)]
+        shapes = [(None, size, 8), (size, size, 8, 16), (None, size, 16)]
         traced = tf.function(agreement, autograph=False)
         return len(traced.get_concrete_function(*map(tf.TensorSpec, shapes)).graph.get_operations())
 

@@ -1,0 +1,157 @@
+"""The residual block of DeepCaps."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_capsules._saving import saveable
+from keras_capsules._types import Config, Shape, Tensor
+from keras_capsules.layers._deepcaps_conv import DeepCapsConv
+from keras_capsules.layers._initializers import CellKernel
+from keras_capsules.layers._primary import PrimaryCapsule2D
+from keras_capsules.routing import Routing
+
+
+@saveable
+class DeepCapsCell(keras.layers.Layer):
+    """Four capsule convolutions, one of which is a skip around two others.
+
+    With conv(x) a `same` convolution over all components of all types, without bias
+    or routing, whose output is grouped into capsules and squashed:
+
+        a   = conv(x)                      with `strides`
+        out = conv(conv(a)) + skip(a)
+
+    The sum is not squashed, so lengths can approach 2.
+
+    Args:
+        num_capsules: The number of output capsules at each position.
+        capsule_dim: The number of components in each.
+        kernel_size: The height and width of all four windows.
+        strides: Those of the first convolution.
+        skip_routing: None makes the skip a fourth conv. `"dynamic"`, or any other
+            routing, makes it a `DeepCapsConv`, as in the paper's last cell.
+        kernel_initializer: None selects the scale of the authors' code. Keras's usual
+            initializers take the signal to zero within three cells.
+        kernel_regularizer: Applies to all four kernels.
+        kernel_constraint: Likewise.
+
+    Attributes:
+        entry: The first convolution.
+        branch: The two that follow it.
+        skip: The one beside those.
+
+    Input shape:
+        `(batch, height, width, capsules, dim)`, or a feature map, `(batch, height,
+        width, channels)`.
+
+    Output shape:
+        `(batch, new_height, new_width, num_capsules, capsule_dim)`.
+
+    Example:
+        >>> kc.layers.DeepCapsCell(32, 4)(keras.Input((28, 28, 128))).shape
+        (None, 14, 14, 32, 4)
+
+    Reference:
+        Rajasegaran et al., "DeepCaps: Going Deeper with Capsule Networks", 2019.
+    """
+
+    def __init__(
+        self,
+        num_capsules: int,
+        capsule_dim: int,
+        kernel_size: int | Sequence[int] = 3,
+        *,
+        strides: int | Sequence[int] = 2,
+        skip_routing: str | Routing | Config | None = None,
+        kernel_initializer: Any = None,
+        kernel_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**{"autocast": False, **kwargs})
+        self.kernel_initializer = keras.initializers.get(kernel_initializer)
+        self.kernel_regularizer = keras.regularizers.get(kernel_regularizer)
+        self.kernel_constraint = keras.constraints.get(kernel_constraint)
+        sizes = (num_capsules, capsule_dim, kernel_size)
+
+        def conv(name: str, strides: int | Sequence[int] = 1) -> PrimaryCapsule2D:
+            options = self._options(name, default_kernel=CellKernel())
+            return PrimaryCapsule2D(*sizes, strides=strides, use_bias=False, **options)
+
+        self.entry = conv("entry", strides)
+        self.branch = [conv("branch_1"), conv("branch_2")]
+        self.skip = (
+            conv("skip")
+            if skip_routing is None
+            else DeepCapsConv(*sizes, routing=skip_routing, **self._options("skip"))
+        )
+        self.num_capsules = self.entry.num_capsules
+        self.capsule_dim = self.entry.capsule_dim
+        self.kernel_size = self.entry.kernel_size
+        self.strides = self.entry.strides
+
+    @property
+    def skip_routing(self) -> Routing | None:
+        return self.skip.routing if isinstance(self.skip, DeepCapsConv) else None
+
+    def build(self, input_shape: Shape) -> None:
+        self.entry.build(_feature_shape(input_shape))
+        shape = self.compute_output_shape(input_shape)
+        for layer in self.branch:
+            layer.build(_feature_shape(shape))
+        self.skip.build(_feature_shape(shape) if self.skip_routing is None else shape)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        x = entered = self.entry(_as_features(inputs))
+        for layer in self.branch:
+            x = layer(_as_features(x))
+        return x + self.skip(_as_features(entered) if self.skip_routing is None else entered)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return self.entry.compute_output_shape(_feature_shape(input_shape))
+
+    def get_config(self) -> Config:
+        serialize = keras.saving.serialize_keras_object
+        return {
+            **super().get_config(),
+            "num_capsules": self.num_capsules,
+            "capsule_dim": self.capsule_dim,
+            "kernel_size": self.kernel_size,
+            "strides": self.strides,
+            "skip_routing": serialize(self.skip_routing),
+            "kernel_initializer": serialize(self.kernel_initializer),
+            "kernel_regularizer": serialize(self.kernel_regularizer),
+            "kernel_constraint": serialize(self.kernel_constraint),
+        }
+
+    def _options(self, name: str, default_kernel: keras.Initializer | None = None) -> Config:
+        # An initializer that is used twice draws the same numbers twice, so each gets a copy.
+        copy = keras.saving.serialize_keras_object(self.kernel_initializer)
+        return {
+            "padding": "same",
+            "kernel_initializer": copy or default_kernel,
+            "kernel_regularizer": self.kernel_regularizer,
+            "kernel_constraint": self.kernel_constraint,
+            "dtype": self.dtype_policy,
+            "name": name,
+        }
+
+
+def _feature_shape(shape: Shape) -> Shape:
+    """Merges the capsules at each position into channels."""
+    if isinstance(shape, Mapping) or len(shape) not in (4, 5) or None in shape[3:]:
+        raise ValueError(
+            "DeepCapsCell expects vector capsules of shape (batch, height, width, capsules, "
+            "dim), or a feature map of shape (batch, height, width, channels). Only the first "
+            f"three sizes may be unknown. Received: shape {shape}."
+        )
+    return (*shape[:3], math.prod(filter(None, shape[3:])))
+
+
+def _as_features(x: Tensor) -> Tensor:
+    channels = _feature_shape(tuple(x.shape))[-1]
+    return ops.reshape(x, (-1, *ops.shape(x)[1:3], channels))
