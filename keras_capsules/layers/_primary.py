@@ -68,11 +68,13 @@ class PrimaryCapsule(WeightedCapsules, SlidesWindow):
         features = self._window.convolve(
             saturating_cast(inputs, dtype), ops.cast(self.kernel, dtype)
         )
+        # At once, since TensorFlow's oneDNN kernel gives an empty batch the wrong shape.
+        features = ops.reshape(features, (-1, self.kernel.shape[-1]))
         if self.bias is not None:
             features = features + ops.cast(self.bias, dtype)
         # Squashing before the grid is restored keeps exported tensors within rank 4.
         vectors = ops.reshape(saturating_cast(features, dtype), (-1, self.capsule_dim))
-        grid = ops.shape(features)[1:-1]
+        grid = self._window.output_grid(ops.shape(inputs)[1:-1])
         return ops.reshape(squash(vectors), (-1, *grid, self.num_capsules, self.capsule_dim))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:

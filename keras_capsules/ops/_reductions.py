@@ -26,5 +26,5 @@ def softmax(logits: Tensor, axis: int, *, leaky: bool = False) -> Tensor:
         return ops.softmax(logits, axis)
     largest = ops.stop_gradient(ops.max(logits, axis, keepdims=True, initial=-math.inf))
     weights = ops.exp(logits - largest)
-    # The gradient of a division would divide the whole tensor three more times.
-    return weights * ops.reciprocal(ops.sum(weights, axis, keepdims=True))
+    # Dividing `weights` is slower to differentiate, and `ops.reciprocal` is not exact at 1.
+    return weights * (1.0 / ops.sum(weights, axis, keepdims=True))

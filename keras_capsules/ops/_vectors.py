@@ -11,7 +11,6 @@ from keras_capsules.ops._reductions import total
 
 # Added under every square root, whose slope at zero is infinite.
 EPSILON = 1e-7
-_LARGEST_UNSCALED = 1024.0
 
 
 def squash(x: Tensor, axis: int = -1) -> Tensor:
@@ -47,7 +46,9 @@ def exponential_squash(x: Tensor, axis: int = -1) -> Tensor:
     """
     x = _as_vectors(x, axis)
     wide = widen(x)
-    return ops.cast(_direction(wide, axis) * (1.0 - ops.exp(-_length(wide, axis))), dtype_of(x))
+    # Negation has no integer kernel, and multiplication has.
+    new_length = 1.0 - ops.exp(_length(wide, axis) * -1.0)
+    return ops.cast(_direction(wide, axis) * new_length, dtype_of(x))
 
 
 def length(x: Tensor, axis: int = -1) -> Tensor:
@@ -70,10 +71,18 @@ def length(x: Tensor, axis: int = -1) -> Tensor:
     return ops.cast(ops.squeeze(_length(widen(x), axis), axis), dtype_of(x))
 
 
+def safe_to_multiply(poses: Tensor) -> Tensor:
+    """Shrinks all poses of a sample alike, if their dot products could overflow."""
+    if current_form().norms != "rescaled":
+        return poses
+    # Far beyond any logit that a softmax can tell from a larger one.
+    return poses / _overflow_scale(poses, (1, 2), limit=2.0**16)
+
+
 def _squash(x: Tensor, axis: int) -> Tensor:
     match current_form().norms:
         case "rescaled":
-            shrink = ops.reciprocal(_overflow_scale(x, axis))
+            shrink = 1.0 / _overflow_scale(x, axis)
             x = x * shrink
             squared = _squared_length(x, axis)
             return x * (ops.sqrt(squared + EPSILON) / (shrink * shrink + squared))
@@ -127,10 +136,10 @@ def _squared_length(x: Tensor, axis: int) -> Tensor:
     return total(x * x, axis, keepdims=True)
 
 
-def _overflow_scale(x: Tensor, axis: int) -> Tensor:
+def _overflow_scale(x: Tensor, axis: int | tuple[int, ...], limit: float = 1024.0) -> Tensor:
     """Returns a divisor that makes `x` safe to square; 1 for all ordinary vectors."""
     sizes = ops.abs(ops.stop_gradient(x))
-    return ops.max(sizes, axis, keepdims=True, initial=_LARGEST_UNSCALED) / _LARGEST_UNSCALED
+    return ops.max(sizes, axis, keepdims=True, initial=limit) / limit
 
 
 def _as_vectors(x: Tensor, axis: int) -> Tensor:

@@ -5,6 +5,7 @@ import math
 from keras_capsules._saving import saveable
 from keras_capsules._types import Shape
 from keras_capsules.ops import exponential_squash, length
+from keras_capsules.ops._vectors import safe_to_multiply
 from keras_capsules.routing._routing import Routing, RoutingResult
 from keras_capsules.routing._votes import Votes
 
@@ -46,6 +47,7 @@ class SelfAttentionRouting(Routing):
         )
 
     def route(self, votes: Votes) -> RoutingResult:
-        couplings = votes.normalize(votes.agreement(votes.sum() / math.sqrt(votes.dim)))
+        consensus = safe_to_multiply(votes.sum() * (1 / math.sqrt(votes.dim)))
+        couplings = votes.normalize(votes.agreement(consensus))
         poses = exponential_squash(votes.weighted_sum(couplings + votes.pack(self.prior)))
         return RoutingResult(poses, length(poses), couplings)

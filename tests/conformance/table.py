@@ -181,7 +181,13 @@ CASES = [
     Case(
         layers.ConvCapsule3D,
         VOLUME,
-        {**SIZES, "kernel_size": (2, 2, 3), "strides": (1, 1, 2), "padding": "same"},
+        {
+            **SIZES,
+            "kernel_size": (2, 2, 3),
+            "strides": (1, 1, 2),
+            "padding": "same",
+            "initial_gain": 1.0,
+        },
     ),
     Case(
         layers.DeepCapsConv,
@@ -252,7 +258,13 @@ CASES = [
     Case(
         models.efficient_capsnet,
         Values((13, 12, 1)),
-        {**MODEL_SIZES, "input_shape": (13, 12, 1), "filters": (4, 4, 4, 8), "decoder_units": (8,)},
+        {
+            "num_classes": 3,
+            "primary_dim": 4,
+            "input_shape": (13, 12, 1),
+            "filters": (4, 4, 4, 8),
+            "decoder_units": (8,),
+        },
         exempt=HAS_A_STOCK_CONVOLUTION,
     ),
     Case(

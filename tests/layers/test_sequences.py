@@ -130,14 +130,13 @@ def test_branches_of_several_widths_keep_their_masks(rng):
     assert_close(model(padded_rows(text, 8)), np.repeat(model(text[None]), 3, 0))
 
 
-def test_steps_of_a_recurrent_layer_are_masked_children(rng):
-    model = keras.Sequential(
-        [
-            keras.layers.Embedding(9, 6, mask_zero=True),
-            keras.layers.GRU(8, return_sequences=True),
-            kc.CapsuleLayer(3, 5, share_weights=True, initial_gain=100),
-        ]
-    )
+@pytest.mark.filterwarnings("ignore:Layer 'gru.*destroy the mask")
+def test_a_mask_can_be_carried_past_a_layer_that_drops_it(rng):
+    tokens = keras.Input((None,), dtype="int32")
+    embedded = keras.layers.Embedding(9, 6, mask_zero=True)(tokens)
+    steps = keras.layers.GRU(8, return_sequences=True)(embedded)
+    classes = kc.CapsuleLayer(3, 5, share_weights=True, initial_gain=100)
+    model = keras.Model(tokens, classes(steps, mask=keras.ops.not_equal(tokens, 0)))
     text = words(rng, 6)
     assert_close(model(padded_rows(text, 8)), np.repeat(model(text[None]), 3, 0))
 

@@ -97,9 +97,10 @@ def test_second_phase_is_saved_with_its_margins(digits, tmp_path):
     model.compile("adam", kc.losses.MarginLoss.hard())
     second = model.evaluate(x, y, verbose=0)
     assert second > first
+    model.train_on_batch(x, y)
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
-    assert loaded.evaluate(x, y, verbose=0) == pytest.approx(second)
+    assert loaded.evaluate(x, y, verbose=0) == pytest.approx(model.evaluate(x, y, verbose=0))
 
 
 @pytest.mark.parametrize(
