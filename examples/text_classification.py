@@ -90,10 +90,11 @@ figure = Figure(figsize=(10, 8), layout="constrained")
 rows = figure.subplots(len(tokens), squeeze=False)[:, 0]
 for axes, text, shares, scores in zip(rows, tokens, couplings, routed.activations, strict=True):
     words, winner = [vocabulary[each] for each in text[:30] if each], np.argmax(scores)
-    axes.bar(range(len(words)), shares[: len(words), winner])
-    axes.axhline(1 / data.num_classes, color="gray", linestyle=":")
+    axes.bar(range(len(words)), shares[: len(words), winner] - 1 / data.num_classes)
     axes.set_xticks(range(len(words)), words, rotation=45, ha="right", parse_math=False)
-    axes.set_title(f"Share routed to {data.class_names[winner]}", parse_math=False)
+    axes.set_title(
+        f"Share routed to {data.class_names[winner]}, less an even share", parse_math=False
+    )
 figure.savefig(arguments.out / "words.png")
 
 results = {"class_names": data.class_names, "test_accuracy": accuracy}

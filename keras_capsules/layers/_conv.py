@@ -58,8 +58,12 @@ class ConvCapsule(RoutedCapsules, SlidesWindow):
         )
         self._set_window(kernel_size, strides, padding, dilation_rate)
 
-    def build(self, input_shape: Shape) -> None:
-        super().build(input_shape)
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        self._check_input(input_shape)
+        grid = self._window.output_grid(input_shape[1:-2])
+        return (input_shape[0], *grid, self.num_capsules, self.capsule_dim)
+
+    def _build_kernel(self, input_shape: Shape) -> int | None:
         self._check_input(input_shape)
         types, child_dim = input_shape[-2:]
         parents, dim = self.num_capsules, self.capsule_dim
@@ -70,12 +74,7 @@ class ConvCapsule(RoutedCapsules, SlidesWindow):
             bias_shape=(parents, dim),
             default_bias="zeros",
         )
-        self._build_routing(types)
-
-    def compute_output_shape(self, input_shape: Shape) -> Shape:
-        self._check_input(input_shape)
-        grid = self._window.output_grid(input_shape[1:-2])
-        return (input_shape[0], *grid, self.num_capsules, self.capsule_dim)
+        return types
 
     def _default_kernel(self, input_shape: Shape) -> keras.Initializer:
         return routed_kernel(

@@ -92,26 +92,6 @@ class CapsuleLayer(RoutedCapsules):
             **kwargs,
         )
 
-    def build(self, input_shape: Shape) -> None:
-        super().build(input_shape)
-        children = count_capsules(input_shape)
-        if children is None and not self.share_weights:
-            raise ValueError(
-                "CapsuleLayer has one matrix for each input capsule, so it must know "
-                f"their number. Received: shape {tuple(input_shape)}. Fix the input's "
-                "size, or pass `share_weights=True`."
-            )
-        parents, dim = self.num_capsules, self.capsule_dim
-        matrices = (parents,) if self.share_weights else (children, parents)
-        voters = independent_children(input_shape, share_weights=self.share_weights)
-        self._add_weights(
-            kernel_shape=(*matrices, input_shape[-1], dim),
-            default_kernel=routed_kernel(voters, parents, dim, self.initial_gain),
-            bias_shape=(parents, dim),
-            default_bias="zeros",
-        )
-        self._build_routing(children)
-
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
         return super().call(zero_masked(inputs, mask))
 
@@ -140,6 +120,25 @@ class CapsuleLayer(RoutedCapsules):
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         self._check_input(input_shape)
         return (input_shape[0], self.num_capsules, self.capsule_dim)
+
+    def _build_kernel(self, input_shape: Shape) -> int | None:
+        children = count_capsules(input_shape)
+        if children is None and not self.share_weights:
+            raise ValueError(
+                "CapsuleLayer has one matrix for each input capsule, so it must know "
+                f"their number. Received: shape {tuple(input_shape)}. Fix the input's "
+                "size, or pass `share_weights=True`."
+            )
+        parents, dim = self.num_capsules, self.capsule_dim
+        matrices = (parents,) if self.share_weights else (children, parents)
+        voters = independent_children(input_shape, share_weights=self.share_weights)
+        self._add_weights(
+            kernel_shape=(*matrices, input_shape[-1], dim),
+            default_kernel=routed_kernel(voters, parents, dim, self.initial_gain),
+            bias_shape=(parents, dim),
+            default_bias="zeros",
+        )
+        return children
 
     def _votes(self, inputs: Tensor) -> Votes:
         self._check_input(tuple(inputs.shape))

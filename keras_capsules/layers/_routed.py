@@ -44,6 +44,10 @@ class RoutedCapsules(WeightedCapsules, TakesCapsules):
                 "`kc.layers.CapsulePose()` before it."
             )
         super().build(input_shape)
+        children = self._build_kernel(input_shape)
+        # Shared weights must serve any number of children, and so must the routing's own.
+        children = None if self.share_weights else children
+        self.routing.build((None, children, self.num_capsules, self.capsule_dim))
 
     def call(self, inputs: Tensor) -> Tensor:
         poses = self.routing.route(self._votes(inputs)).poses
@@ -75,11 +79,6 @@ class RoutedCapsules(WeightedCapsules, TakesCapsules):
             "initial_gain": self.initial_gain,
         }
 
-    def _build_routing(self, children: int | None) -> None:
-        # Shared weights must serve any number of children, and so must the routing's own.
-        children = None if self.share_weights else children
-        self.routing.build((None, children, self.num_capsules, self.capsule_dim))
-
     def _check_built_for(self, built_for: int | None, children: int | None, shape: Shape) -> None:
         dim = self.kernel.shape[-2]
         count_fits = built_for is None or children in (built_for, None)
@@ -95,6 +94,10 @@ class RoutedCapsules(WeightedCapsules, TakesCapsules):
         dtype = wide_dtype(self.compute_dtype)
         bias = None if self.bias is None else ops.cast(self.bias, dtype)
         return ops.cast(inputs, dtype), ops.cast(self.kernel, dtype), bias
+
+    def _build_kernel(self, input_shape: Shape) -> int | None:
+        """Creates the kernel and the bias, and returns the number of children."""
+        raise NotImplementedError
 
     def _votes(self, inputs: Tensor) -> Votes:
         raise NotImplementedError
