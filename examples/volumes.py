@@ -21,7 +21,7 @@ arguments = parser.parse_args()
 keras.utils.set_random_seed(arguments.seed)
 
 # A CT scan or a video has the same layout: (samples, depth, height, width, channels).
-data = kc.datasets.solids(1500 if arguments.quick else 6000, seed=arguments.seed)
+data = kc.datasets.solids(3000 if arguments.quick else 10_000, seed=arguments.seed)
 arguments.out.mkdir(parents=True, exist_ok=True)
 
 model = keras.Sequential([keras.Input(data.input_shape)])
@@ -31,7 +31,7 @@ model.add(kc.layers.ConvCapsule3D(8, 8, 3, strides=2))  # (2, 2, 2, 8, 8)
 model.add(kc.CapsuleLayer(data.num_classes, 16))  # (5, 16)
 model.add(kc.layers.CapsuleActivation())
 
-epochs = 6 if arguments.quick else 10
+epochs = 5 if arguments.quick else 10
 schedule = keras.optimizers.schedules.CosineDecay(5e-3, epochs * len(data.x_train) // 32)
 model.compile(keras.optimizers.Adam(schedule), kc.losses.MarginLoss(), metrics=["accuracy"])
 model.fit(data.x_train, data.y_train, batch_size=32, epochs=epochs, verbose=2)

@@ -19,14 +19,17 @@ class Form:
         norms: How `squash`, `length` and `unit` get a vector's length.
         sums_as_means: Write a sum as a mean times the count.
         small_graph: Prefer few, fused ops to little memory traffic.
+        has_conv3d: Use the 3D convolution op. TFLite's has no integer form, and the
+            converter cannot dilate it.
     """
 
     norms: Literal["rescaled", "plain", "normalize", "rsqrt"]
     sums_as_means: bool = False
     small_graph: bool = True
+    has_conv3d: bool = False
 
 
-TRAINING = Form(norms="rescaled", small_graph=False)
+TRAINING = Form(norms="rescaled", small_graph=False, has_conv3d=True)
 
 # Every op of the plain form has an XNNPACK kernel.
 FLOAT_FILE = Form(norms="plain")

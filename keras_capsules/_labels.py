@@ -6,6 +6,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_capsules._graph_checks import fail_in_graph_unless
 from keras_capsules._types import Array, Shape, Tensor
 
 
@@ -45,7 +46,7 @@ def encode_labels(labels: Tensor, scores_shape: Shape) -> EncodedLabels:
         targets = ops.reshape(labels, (*ops.shape(labels)[:-1], classes))
         valid = ops.all((targets >= 0) & (targets <= 1), axis=-1)
         rule = "one_hot_and_multi_hot_labels_must_be_from_0_to_1"
-    valid = _fail_in_graph_unless(valid, rule)
+    valid = fail_in_graph_unless(valid, rule)
     return EncodedLabels(ops.where(ops.expand_dims(valid, -1), targets, 0.0), valid)
 
 
@@ -104,14 +105,3 @@ def _visible(tensor: Tensor) -> Array | None:
         return np.asarray(tensor)
     except (NotImplementedError, TypeError):
         return None
-
-
-def _fail_in_graph_unless(valid: Tensor, rule: str) -> Tensor:
-    """Returns `valid`, by way of an op that fails on the CPU if any of it is False.
-
-    `keras.ops` has no assertion, but a lookup past the end of a table is an error,
-    and the error quotes the op's name.
-    """
-    with keras.name_scope(rule):
-        found = ops.take(ops.ones((1,), "int32"), ops.where(valid, 0, 1))
-    return valid & ops.equal(found, 1)

@@ -32,5 +32,5 @@ def count_capsules(shape: Shape) -> int | None:
 
 def flatten_grid(poses: Tensor) -> Tensor:
     """Turns `(batch, *grid, capsules, dim)` into `(batch, all_capsules, dim)`."""
-    _, *grid, dim = ops.shape(poses)
-    return ops.reshape(poses, (-1, math.prod(grid), dim))
+    batch, *grid, dim = ops.shape(poses)
+    return ops.reshape(poses, (batch, math.prod(grid), dim))

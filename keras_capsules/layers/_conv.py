@@ -10,8 +10,9 @@ from keras import ops
 from keras_capsules._saving import saveable
 from keras_capsules._types import Config, Shape, Tensor
 from keras_capsules.layers._initializers import assumed_positions, routed_kernel
-from keras_capsules.layers._padding_masks import SlidesOverSequence, given_or_attached, zero_masked
+from keras_capsules.layers._padding_masks import given_or_attached, zero_masked
 from keras_capsules.layers._routed import RoutedCapsules
+from keras_capsules.layers._sequence import SlidesOverSequence
 from keras_capsules.layers._window import SlidesWindow
 from keras_capsules.routing import Routing, RoutingResult, Votes
 from keras_capsules.routing._dense_votes import dense_votes
@@ -92,10 +93,10 @@ class ConvCapsule(RoutedCapsules, SlidesWindow):
     def _as_dense(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """Makes each position a sample of a dense layer, and each type's patch a child."""
         inputs, kernel, bias = self._widened(inputs)
-        _, *grid, types, child_dim = ops.shape(inputs)
+        batch, *grid, types, child_dim = ops.shape(inputs)
         taps = math.prod(self.kernel_size)
 
-        patches = self._window.patches(ops.reshape(inputs, (-1, *grid, types * child_dim)))
+        patches = self._window.patches(ops.reshape(inputs, (batch, *grid, types * child_dim)))
         patches = ops.swapaxes(ops.reshape(patches, (-1, taps, types, child_dim)), 1, 2)
         children = ops.reshape(patches, (-1, types, taps * child_dim))
 
@@ -104,10 +105,8 @@ class ConvCapsule(RoutedCapsules, SlidesWindow):
         return children, ops.reshape(kernel, (*matrices, -1, self.capsule_dim)), bias
 
     def _by_position(self, rows: Tensor, inputs: Tensor) -> Tensor:
-        return ops.reshape(rows, (-1, *self._output_grid(inputs), *rows.shape[1:]))
-
-    def _output_grid(self, inputs: Tensor) -> tuple[Tensor, ...]:
-        return self._window.output_grid(ops.shape(inputs)[1:-2])
+        grid = self._window.output_grid_of(inputs)
+        return ops.reshape(rows, (ops.shape(inputs)[0], *grid, *rows.shape[1:]))
 
     def _check_input(self, shape: Shape) -> None:
         name, rank = type(self).__name__, self._window.rank
@@ -148,7 +147,7 @@ class ConvCapsule1D(SlidesOverSequence, ConvCapsule):
         """Works as `ConvCapsule2D.route`, and gives zeros at masked steps."""
         mask = given_or_attached(mask, inputs)
         result = super().route(self._prepared(inputs, mask))
-        kept = self.compute_mask(inputs, mask)
+        kept = None if mask is None else self.compute_mask(inputs, mask)[..., 0]
         return RoutingResult(*(zero_masked(each, kept) for each in vars(result).values()))
 
 

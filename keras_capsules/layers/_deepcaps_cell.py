@@ -13,6 +13,7 @@ from keras_capsules.layers._deepcaps_conv import DeepCapsConv
 from keras_capsules.layers._initializers import CellKernel
 from keras_capsules.layers._primary import PrimaryCapsule2D
 from keras_capsules.routing import Routing
+from keras_capsules.routing._lookup import new_routing
 
 
 @saveable
@@ -84,6 +85,8 @@ class DeepCapsCell(keras.layers.Layer):
 
         self.entry = conv("entry", strides)
         self.branch = [conv("branch_1"), conv("branch_2")]
+        if skip_routing is not None:
+            skip_routing = new_routing(skip_routing, self.dtype_policy, "skip_routing")
         self.skip = (
             conv("skip")
             if skip_routing is None
@@ -109,7 +112,8 @@ class DeepCapsCell(keras.layers.Layer):
         x = entered = self.entry(_as_features(inputs))
         for layer in self.branch:
             x = layer(_as_features(x))
-        return x + self.skip(_as_features(entered) if self.skip_routing is None else entered)
+        skipped = self.skip(_as_features(entered) if self.skip_routing is None else entered)
+        return ops.cast(x + skipped, self.compute_dtype)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return self.entry.compute_output_shape(_feature_shape(input_shape))
@@ -130,12 +134,15 @@ class DeepCapsCell(keras.layers.Layer):
 
     def _options(self, name: str, default_kernel: keras.Initializer | None = None) -> Config:
         # An initializer that is used twice draws the same numbers twice, so each gets a copy.
-        copy = keras.saving.serialize_keras_object(self.kernel_initializer)
+        initializer = self.kernel_initializer
+        if isinstance(initializer, keras.Initializer):
+            initializer = initializer.clone()
         return {
             "padding": "same",
-            "kernel_initializer": copy or default_kernel,
+            "kernel_initializer": initializer or default_kernel,
             "kernel_regularizer": self.kernel_regularizer,
             "kernel_constraint": self.kernel_constraint,
+            "trainable": self.trainable,
             "dtype": self.dtype_policy,
             "name": name,
         }
@@ -154,4 +161,4 @@ def _feature_shape(shape: Shape) -> Shape:
 
 def _as_features(x: Tensor) -> Tensor:
     channels = _feature_shape(tuple(x.shape))[-1]
-    return ops.reshape(x, (-1, *ops.shape(x)[1:3], channels))
+    return ops.reshape(x, (*ops.shape(x)[:3], channels))

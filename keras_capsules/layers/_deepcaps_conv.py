@@ -107,4 +107,6 @@ class DeepCapsConv(ConvCapsule):
 
     def _votes(self, inputs: Tensor) -> Votes:
         self._check_input(tuple(inputs.shape))
-        return WholeGridVotes(*self._as_dense(inputs), math.prod(self._output_grid(inputs)))
+        return WholeGridVotes(
+            *self._as_dense(inputs), math.prod(self._window.output_grid_of(inputs))
+        )

@@ -33,7 +33,7 @@ class FlattenCapsules(TakesCapsules):
         if not isinstance(inputs, Mapping):
             return flatten_grid(inputs)
         poses = flatten_grid(inputs["pose"])
-        activations = ops.reshape(inputs["activation"], (-1, ops.shape(poses)[1]))
+        activations = ops.reshape(inputs["activation"], ops.shape(poses)[:2])
         return {"pose": poses, "activation": activations}
 
     def compute_mask(self, inputs: Capsules, mask: Capsules = None) -> Capsules:

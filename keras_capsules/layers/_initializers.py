@@ -49,12 +49,13 @@ class MirroredParents(keras.Initializer):
 class CellKernel(keras.Initializer):
     """The scale at which the authors of DeepCaps drew a cell's kernels.
 
-    It is Keras 2's Glorot rule for a tensor of rank 6, which took both fans to be the
-    root of the number of weights.
+    For a 3x3 window it is Keras 2's Glorot rule for a tensor of rank 6, which took both
+    fans to be the root of the number of weights. Other windows get the same gain.
     """
 
     def __call__(self, shape: Shape, dtype: str | None = None) -> Tensor:
-        limit = math.sqrt(3 / math.sqrt(math.prod(filter(None, shape))))
+        *window, channels, filters = filter(None, shape)
+        limit = 3 / math.sqrt(math.prod(window) * math.sqrt(channels * filters))
         return keras.initializers.RandomUniform(-limit, limit)(shape, dtype)
 
 

@@ -27,7 +27,7 @@ _FEATURE_MAP_LAYERS = (
 _REGROUPING_LAYERS = (keras.layers.Lambda, keras.layers.Permute, keras.layers.Reshape)
 
 _FIX = (
-    "Turn a feature map into capsules with `kc.layers.PrimaryCapsule2D` or `3D`, or "
+    "Turn a feature map into capsules with `kc.layers.PrimaryCapsule2D` (or 1D, 3D), or "
     "group features yourself with `keras.layers.Reshape((-1, dim))` and `kc.layers.Squash()`."
 )
 

@@ -9,7 +9,7 @@ from keras import ops
 from keras_capsules._saving import saveable
 from keras_capsules._types import Shape, Tensor
 from keras_capsules.layers._initializers import primary_bias, primary_kernel
-from keras_capsules.layers._padding_masks import SlidesOverSequence
+from keras_capsules.layers._sequence import SlidesOverSequence
 from keras_capsules.layers._weighted import WeightedCapsules
 from keras_capsules.layers._window import SlidesWindow
 from keras_capsules.ops import squash
@@ -74,8 +74,8 @@ class PrimaryCapsule(WeightedCapsules, SlidesWindow):
             features = features + ops.cast(self.bias, dtype)
         # Squashing before the grid is restored keeps exported tensors within rank 4.
         vectors = ops.reshape(saturating_cast(features, dtype), (-1, self.capsule_dim))
-        grid = self._window.output_grid(ops.shape(inputs)[1:-1])
-        return ops.reshape(squash(vectors), (-1, *grid, self.num_capsules, self.capsule_dim))
+        grid = (ops.shape(inputs)[0], *self._window.output_grid_of(inputs))
+        return ops.reshape(squash(vectors), (*grid, self.num_capsules, self.capsule_dim))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         self._check_input(input_shape)

@@ -32,10 +32,15 @@ class CapsuleActivation(TakesCapsules):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{"autocast": False, **kwargs})
-        self.supports_masking = True
 
     def call(self, inputs: Capsules) -> Tensor:
         return ops.cast(activation_of(inputs), wide_dtype(self.compute_dtype))
+
+    def compute_mask(self, inputs: Capsules, mask: Capsules = None) -> Tensor:
+        mask = pose_of(mask)
+        # The capsules become the features, which a mask does not cover.
+        covers_capsules = mask is not None and len(mask.shape) == len(pose_of(inputs).shape) - 1
+        return ops.any(mask, axis=-1) if covers_capsules and len(mask.shape) > 2 else mask
 
     def compute_output_shape(self, input_shape: CapsulesShape) -> Shape:
         return pose_shape(input_shape)[:-1]

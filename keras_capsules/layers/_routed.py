@@ -32,6 +32,9 @@ class RoutedCapsules(WeightedCapsules, TakesCapsules):
         super().__init__(num_capsules, capsule_dim, **kwargs)
         self.share_weights = boolean("share_weights", share_weights)
         self.routing = new_routing(routing, self.dtype_policy)
+        # Keras freezes sublayers only when `trainable` is assigned, not when it is passed.
+        if not self.trainable:
+            self.routing.trainable = False
         if initial_gain is None:
             initial_gain = default_gain(self.num_capsules, self.routing.stack_gain)
         self.initial_gain = number("initial_gain", initial_gain)
@@ -50,7 +53,7 @@ class RoutedCapsules(WeightedCapsules, TakesCapsules):
         self.routing.build((None, children, self.num_capsules, self.capsule_dim))
 
     def call(self, inputs: Tensor) -> Tensor:
-        poses = self.routing.route(self._votes(inputs)).poses
+        poses = self._routed(self._votes(inputs)).poses
         return ops.cast(self._by_position(poses, inputs), self.compute_dtype)
 
     def route(self, inputs: Tensor) -> RoutingResult:
@@ -67,7 +70,7 @@ class RoutedCapsules(WeightedCapsules, TakesCapsules):
         if not self.built:
             self.build(tuple(inputs.shape))
         votes = self._votes(inputs)
-        result = self.routing.route(votes)
+        result = self._routed(votes)
         parts = (result.poses, result.activations, votes.unpack(result.couplings))
         return RoutingResult(*(self._by_position(each, inputs) for each in parts))
 
@@ -78,6 +81,15 @@ class RoutedCapsules(WeightedCapsules, TakesCapsules):
             "share_weights": self.share_weights,
             "initial_gain": self.initial_gain,
         }
+
+    def _routed(self, votes: Votes) -> RoutingResult:
+        result = self.routing.route(votes)
+        if not isinstance(result, RoutingResult):
+            raise TypeError(
+                f"{type(self.routing).__name__}.route must return `kc.routing.RoutingResult("
+                f"poses, activations, couplings)`. Received: a {type(result).__name__}."
+            )
+        return result
 
     def _check_built_for(self, built_for: int | None, children: int | None, shape: Shape) -> None:
         dim = self.kernel.shape[-2]

@@ -9,6 +9,8 @@ import numpy as np
 from keras import ops
 
 from keras_capsules._arguments import invalid, one_of, positive_ints
+from keras_capsules._forms import current_form
+from keras_capsules._graph_checks import fail_in_graph_unless
 from keras_capsules._types import Config, Shape, Tensor
 
 
@@ -63,6 +65,15 @@ class Window:
             None if size is None else (size - least) // stride + 1 for size, least, stride in axes
         )
 
+    def output_grid_of(self, inputs: Tensor) -> list[Any]:
+        """Also checks sizes that `check_fits` could not see, when the graph runs."""
+        grid = list(self.output_grid(ops.shape(inputs)[1 : self.rank + 1]))
+        for axis, size in enumerate(grid):
+            if not isinstance(size, int):
+                rule = f"input_must_be_at_least_{'x'.join(map(str, self.least_grid))}"
+                grid[axis] = size * ops.cast(fail_in_graph_unless(size > 0, rule), "int32")
+        return grid
+
     def mean_taps(self, grid: Shape) -> float:
         """How many of the window's taps fall on the input, and not on padding, on average."""
         counts = []
@@ -77,11 +88,11 @@ class Window:
 
     def check_fits(self, grid: Shape, layer_name: str) -> None:
         if any(size is not None and size < 1 for size in self.output_grid(grid)):
+            fix = ', a smaller `kernel_size` or `padding="same"`' if self.padding == "valid" else ""
             raise ValueError(
                 f"{layer_name} with kernel_size={self.kernel_size} needs an input of at "
                 f"least {'x'.join(map(str, self.least_grid))}. Received: "
-                f"{'x'.join(map(str, grid))}. Use a larger input, a smaller "
-                '`kernel_size` or `padding="same"`.'
+                f"{'x'.join(map(str, grid))}. Use a larger input{fix}."
             )
 
     def taps(self, axis: int) -> list[slice]:
@@ -93,6 +104,8 @@ class Window:
         ]
 
     def convolve(self, inputs: Tensor, kernel: Tensor) -> Tensor:
+        if self.rank == 3 and not current_form().has_conv3d:
+            return self._convolve_slabs(inputs, kernel)
         is_sequence = self.rank == 1
         return ops.conv(
             self._padded(inputs) if is_sequence else inputs,
@@ -115,6 +128,16 @@ class Window:
 
     def get_config(self) -> Config:
         return asdict(self)
+
+    def _convolve_slabs(self, inputs: Tensor, kernel: Tensor) -> Tensor:
+        """Convolves a volume in 2D, with each window's slices side by side as channels."""
+        padded = self._padded(inputs)
+        slabs = ops.concatenate([_read(padded, 1, tap) for tap in self.taps(0)], -1)
+        batch, depth, *image = ops.shape(slabs)
+        kernel = ops.reshape(ops.moveaxis(kernel, 0, 2), (*kernel.shape[1:3], -1, kernel.shape[-1]))
+        plane = Window(self.kernel_size[1:], self.strides[1:], "valid", self.dilation_rate[1:])
+        outputs = plane.convolve(ops.reshape(slabs, (-1, *image)), kernel)
+        return ops.reshape(outputs, (batch, depth, *ops.shape(outputs)[1:]))
 
     def _padded(self, inputs: Tensor) -> Tensor:
         if self.padding == "valid":

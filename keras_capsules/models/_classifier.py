@@ -93,6 +93,10 @@ class CapsuleClassifier(keras.Model):
         self.reconstruction_loss = one_of("reconstruction_loss", reconstruction_loss, PIXEL_ERRORS)
         self.reconstruction_weight = number("reconstruction_weight", reconstruction_weight)
         self.pixel_range = _checked_range(pixel_range, reconstruction_loss)
+        # Keras freezes sublayers only when `trainable` is assigned, not when it is passed.
+        if not self.trainable:
+            for part in self.layers:
+                part.trainable = False
         if encoder.built and getattr(encoder, "inputs", None):
             self.build(encoder.input_shape)
 

@@ -15,6 +15,9 @@ from keras_capsules.models._stem import batch_normalization, input_policy
 from keras_capsules.routing import Routing
 
 _MEAN_ERROR_WEIGHT = 0.4
+# Only the last cell halves a shorter side. On a tiny grid most taps read padding, and the
+# signal would fade.
+_SHORTEST_HALVED = 7
 # The decoder starts from a grid whose sides are this long or less.
 _SEED_SIDE = 8
 _SEED_FILTERS = 16
@@ -37,9 +40,10 @@ def deepcaps(
 ) -> CapsuleClassifier:
     """Builds a convolution, four residual capsule cells, and class capsules.
 
-    Each cell halves the grid, and the last one routes its skip. The class capsules read
-    the last two cells. The decoder gets one class capsule, and not which class it is.
-    The sizes are the paper's. For its second phase of training, see `MarginLoss.hard`.
+    Each cell halves the grid, unless that is small already, and the last one routes its
+    skip. The class capsules read the last two cells. The decoder gets one class capsule,
+    and not which class it is. The
+    sizes are the paper's. For its second phase of training, see `MarginLoss.hard`.
 
     Args:
         input_shape: `(height, width, channels)`, at least 8x8. The paper's sizes suit
@@ -87,8 +91,15 @@ def deepcaps(
     )(images)
     grids = [batch_normalization(input_policy())(x)]
     for number, sizes in enumerate(zip(counts, dims, strict=True), start=1):
-        skip_routing = routing if number == len(dims) else None
-        cell = DeepCapsCell(*sizes, skip_routing=skip_routing, name=f"cell_{number}")
+        is_last = number == len(dims)
+        cell = DeepCapsCell(
+            *sizes,
+            strides=[
+                2 if is_last or side >= _SHORTEST_HALVED else 1 for side in grids[-1].shape[1:3]
+            ],
+            skip_routing=routing if is_last else None,
+            name=f"cell_{number}",
+        )
         grids.append(cell(grids[-1]))
     parts = keras.layers.Concatenate(axis=1, name="primary_capsules")(
         [FlattenCapsules()(grids[-1]), FlattenCapsules()(grids[-2])]

@@ -11,7 +11,9 @@ from keras_capsules.routing._self_attention import SelfAttentionRouting
 _BY_NAME = {"dynamic": DynamicRouting, "self_attention": SelfAttentionRouting}
 
 
-def new_routing(routing: str | Routing | Config, dtype: keras.DTypePolicy) -> Routing:
+def new_routing(
+    routing: str | Routing | Config, dtype: keras.DTypePolicy, argument: str = "routing"
+) -> Routing:
     """Returns an unbuilt copy of `routing` with the dtype policy of its host."""
     if isinstance(routing, dict) and "class_name" in routing:
         routing = keras.saving.deserialize_keras_object(routing)
@@ -19,10 +21,10 @@ def new_routing(routing: str | Routing | Config, dtype: keras.DTypePolicy) -> Ro
         routing = _BY_NAME[routing]()
     if not isinstance(routing, Routing):
         raise invalid(
-            "routing",
+            argument,
             f"{', '.join(map(repr, _BY_NAME))} or a `Routing` instance",
             routing,
-            "To set the number of passes, use `routing=kc.routing.DynamicRouting(3)`.",
+            f"For example, `{argument}=kc.routing.DynamicRouting(3)` routes in three passes.",
         )
     copy: Routing = type(routing).from_config(routing.get_config())
     copy.dtype_policy = dtype

@@ -110,8 +110,6 @@ MODEL_SIZES = {"num_classes": 3, "filters": 4, "primary_capsules": 2, "primary_d
 
 CHOOSES_A_CLASS = {"test_integer_tflite": "choosing a class takes ops with no integer form"}
 
-HAS_A_3D_CONVOLUTION = {"test_integer_tflite": "TFLite's CONV_3D has no integer form"}
-
 HAS_A_STOCK_CONVOLUTION = {
     "test_empty_batch": "Keras's Conv2D gives an empty batch the wrong shape"
 }
@@ -154,7 +152,12 @@ CASES = [
             "strides": (2, 1, 2),
             "padding": "same",
         },
-        exempt=HAS_A_3D_CONVOLUTION,
+    ),
+    Case(
+        layers.PrimaryCapsule3D,
+        Values((5, 4, 6, 2)),
+        {**SIZES, "kernel_size": (2, 2, 2), "dilation_rate": (2, 1, 3)},
+        "dilated",
     ),
     Case(
         layers.ConvCapsule1D,

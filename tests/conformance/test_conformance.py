@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import keras
@@ -79,6 +80,15 @@ def test_builds_from_a_saved_shape(case):
         rebuilt.build_from_config(json.loads(json.dumps(used.get_build_config())))
     assert rebuilt.built
     assert [each.shape for each in rebuilt.weights] == [each.shape for each in used.weights]
+
+
+def test_built_frozen(case):
+    if isinstance(case.make, type):
+        frozen = dataclasses.replace(case, arguments={**case.arguments, "trainable": False}).model()
+    else:
+        frozen = case.model()
+        frozen.trainable = False
+    assert [each.path for each in frozen.weights if each.trainable] == []
 
 
 def test_batch_independence(case):

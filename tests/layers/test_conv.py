@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import keras_capsules as kc
-from keras_capsules import layers
+from keras_capsules import _forms, layers
 from tests import reference
 from tests.support import assert_close, outputs_and_gradients, random_capsules, randomize
 
@@ -40,7 +40,10 @@ def test_primary_matches_reference(rank, data):
     grid, window = data.draw(geometries(rank))
     x = rng.standard_normal((2, *grid, 3)).astype("float32")
     layer = PRIMARIES[rank](2, 3, **window)
-    assert_close(layer(x), np.array([reference.primary_capsules(each, layer) for each in x]))
+    actual = layer(x)
+    assert_close(actual, np.array([reference.primary_capsules(each, layer) for each in x]))
+    with _forms.use_form(_forms.FLOAT_FILE):
+        assert_close(layer(x), actual)
     assert layer.compute_output_shape(x.shape) == layer(x).shape
 
 
@@ -116,6 +119,27 @@ def test_gradients_match_finite_differences(rng, share_weights, window):
     layer.build(x.shape)
     exact, numerical = tf.test.compute_gradient(layer, [x], delta=1e-5)
     assert_close(exact[0], numerical[0], atol=1e-6)
+
+
+@pytest.mark.parametrize("side", [1, 2])
+@pytest.mark.parametrize("kernel_sizes", [(1, 3), (3, 1)])
+def test_too_small_a_grid_fails_in_a_graph_too(side, kernel_sizes):
+    model = keras.Sequential(
+        [
+            keras.Input((None, None, 1)),
+            layers.PrimaryCapsule2D(2, 4, kernel_sizes[0]),
+            layers.ConvCapsule2D(2, 4, kernel_sizes[1]),
+            kc.CapsuleLayer(3, 4, share_weights=True),
+        ]
+    )
+    signature = [tf.TensorSpec(model.input_shape)]
+    traced = tf.function(model, signature, autograph=False)
+    with pytest.raises(
+        tf.errors.OpError, match="input_must_be_at_least_3x3" if side == 2 else None
+    ):
+        traced(np.ones((5, 4, side, 1), "float32"))
+    x = np.ones((5, 4, 3, 1), "float32")
+    assert_close(tf.function(model, signature, autograph=False, jit_compile=True)(x), model(x))
 
 
 def test_kernel_shapes():

@@ -109,11 +109,30 @@ def test_cell_kernels_start_at_the_authors_scale(dim, stddev):
     assert [np.std(each) for each in cell.get_weights()] == pytest.approx([stddev] * 4, rel=0.01)
 
 
-@pytest.mark.parametrize("initializer", [None, "he_normal", keras.initializers.HeNormal])
+@pytest.mark.parametrize(
+    "initializer",
+    [
+        None,
+        "he_normal",
+        keras.initializers.HeNormal,
+        lambda shape, dtype: keras.random.normal(shape),
+    ],
+)
 def test_cell_kernels_differ(initializer):
     cell = DeepCapsCell(2, 2, kernel_initializer=initializer, kernel_regularizer="l2")
     cell(np.ones((1, 4, 4, 2, 2)))
     assert len({each.tobytes() for each in cell.get_weights()}) == len(cell.losses) == 4
+
+
+@pytest.mark.parametrize("kernel_size", [1, 3, 5])
+def test_cell_keeps_lengths_with_any_window(rng, kernel_size):
+    outputs = DeepCapsCell(8, 8, kernel_size)(random_capsules(rng, (1, 40, 40, 8, 8), 0.7))
+    assert 0.5 < np.linalg.norm(outputs, axis=-1).mean() < 0.8
+
+
+def test_cell_names_its_own_routing_argument():
+    with pytest.raises(ValueError, match="`skip_routing` must be 'dynamic'"):
+        DeepCapsCell(2, 2, skip_routing=True)
 
 
 @pytest.mark.parametrize("shape", [(6, 4), (4, 4, None), (4, 4, 4, 2, 2)])

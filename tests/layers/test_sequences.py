@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -75,9 +76,49 @@ def test_the_unmasked_steps_are_those_of_the_bare_sequence(
     x = np.random.default_rng(0).standard_normal((1, length, 2)).astype("float32")
     padded = np.pad(x, [(0, 0), (before, after), (0, 0)], constant_values=np.nan)
     outputs = layer(keras.ops.array(padded), mask=keras.ops.isfinite(padded[..., 0]))
-    kept = np.array(outputs._keras_mask)
+    kept = np.array(outputs._keras_mask).all(-1)
     assert_close(np.array(outputs)[kept], layer(x)[0])
     assert not np.array(outputs)[~kept].any()
+
+
+@pytest.mark.parametrize("window", WINDOWS[:3], ids=str)
+def test_a_batch_shorter_than_the_window_is_as_if_padded(rng, window):
+    model = text_model(window)
+    traced = tf.function(model, [tf.TensorSpec((None, None), "int32")], autograph=False)
+    for length in (0, 1, 3):
+        texts = words(rng, (5, length))
+        expected = model(np.pad(texts, [(0, 0), (0, 12)]))
+        assert_close((model(texts), traced(texts)), (expected, expected))
+
+
+@pytest.mark.parametrize("window", WINDOWS[:3], ids=str)
+def test_masked_steps_inside_a_sequence_are_read_as_zeros(rng, window):
+    layer, x = layers.PrimaryCapsule1D(2, 3, 3, **window), rng.random((1, 8, 2), "float32")
+    mask = np.array([[1, 1, 0, 1, 0, 1, 0, 1]], bool)
+    outputs = layer(x, mask=mask)
+    assert_close(outputs, layer(x * mask[..., None]))
+    assert np.all(outputs._keras_mask)
+
+
+@pytest.mark.parametrize("axis", [1, 2, 3])
+def test_stock_layers_take_the_mask_of_a_capsule_grid(rng, axis):
+    tokens = keras.Input((None,), dtype="int32")
+    embedded = keras.layers.Embedding(9, 6, mask_zero=True)(tokens)
+    branches = [layers.PrimaryCapsule1D(2, 4, width, padding="same")(embedded) for width in (2, 3)]
+    parts = keras.layers.Concatenate(axis)(branches)
+    parts = keras.layers.BatchNormalization(beta_initializer="ones")(parts)
+    model = keras.Model(tokens, kc.CapsuleLayer(3, 5, share_weights=True)(parts))
+    text = words(rng, 6)
+    padded = model(padded_rows(text, 8), training=True)
+    assert_close(padded, np.repeat(model(text[None], training=True), 3, 0), atol=1e-4)
+
+
+def test_int8_file_takes_tokens_and_keeps_the_mask(rng, tmp_path):
+    rows = np.concatenate([padded_rows(words(rng, 11), 16) for _ in range(8)])
+    path = tmp_path / "model.tflite"
+    kc.export.to_tflite(text_model(STRIDED), path, quantization="int8", calibration_data=rows)
+    outputs = kc.export.TFLiteModel(path).predict(rows[:6])
+    assert_close(outputs, np.repeat(outputs[:1], 6, 0), atol=0.02)
 
 
 def test_padding_changes_no_gradient(rng):
@@ -202,4 +243,4 @@ def test_short_and_long_texts_are_learned_with_the_defaults(rng, length):
         ]
     )
     model.compile(keras.optimizers.Adam(3e-3), kc.losses.MarginLoss(), metrics=["accuracy"])
-    assert model.fit(tokens, labels, 16, epochs=6, verbose=0).history["accuracy"][-1] > 0.9
+    assert model.fit(tokens, labels, 16, epochs=8, verbose=0).history["accuracy"][-1] > 0.9

@@ -31,15 +31,17 @@ def test_weight_counts(shape, children, decoder, whole):
 @pytest.mark.parametrize(
     "widths", [{}, {"filters": 32, "cell_capsules": 8}, {"filters": 8, "cell_capsules": 2}], ids=str
 )
-def test_the_signal_reaches_the_third_cell_and_the_gradient_the_stem(rng, widths):
-    encoder = deepcaps((28, 28, 1), 10, decoder=False, **widths).encoder
-    x = rng.random((2, 28, 28, 1), "float32")
+@pytest.mark.parametrize("side", [8, 28])
+def test_the_signal_reaches_the_third_cell_and_the_gradient_the_stem(rng, widths, side):
+    encoder = deepcaps((side, side, 1), 10, decoder=False, **widths).encoder
+    x = rng.random((2, side, side, 1), "float32")
     third = keras.Model(encoder.input, encoder.get_layer("cell_3").output)(x, training=True)
     assert np.linalg.norm(third, axis=-1).mean() > 0.1
-    _, gradients = outputs_and_gradients(
+    capsules, gradients = outputs_and_gradients(
         lambda x: encoder(x, training=True), x, encoder.trainable_weights
     )
-    assert min(np.abs(each).max() for each in gradients) > 1e-7
+    # The loss behind these gradients is a mean over all outputs.
+    assert min(np.abs(each).max() for each in gradients) * np.size(capsules) > 1e-6
 
 
 @pytest.mark.parametrize("shape", [(8, 8, 1), (9, 30, 3), (100, 17, 2)])

@@ -52,6 +52,15 @@ def test_base_class_says_what_to_implement():
         kc.CapsuleLayer(2, 2, routing=kc.routing.Routing())(np.ones((1, 3, 2)))
 
 
+def test_a_bare_tensor_is_not_a_result():
+    class PosesOnly(kc.routing.Routing):
+        def route(self, votes):
+            return votes.sum()
+
+    with pytest.raises(TypeError, match=r"PosesOnly.route must return `kc.routing.RoutingResult"):
+        kc.CapsuleLayer(2, 2, routing=PosesOnly())(np.ones((1, 3, 2)))
+
+
 @pytest.mark.parametrize("routing", ["dinamic", 3, None, kc.routing.DynamicRouting])
 def test_unknown_routing(routing):
     with pytest.raises(ValueError, match=r"`routing` must be 'dynamic'.*DynamicRouting\(3\)"):
