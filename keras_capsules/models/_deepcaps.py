@@ -42,8 +42,8 @@ def deepcaps(
 
     Each cell halves the grid, unless that is small already, and the last one routes its
     skip. The class capsules read the last two cells. The decoder gets one class capsule,
-    and not which class it is. The
-    sizes are the paper's. For its second phase of training, see `MarginLoss.hard`.
+    and not which class it is. The sizes are the paper's. For its second phase of
+    training, see `MarginLoss.hard`.
 
     Args:
         input_shape: `(height, width, channels)`, at least 8x8. The paper's sizes suit

@@ -30,9 +30,14 @@ def dense_votes(children: Tensor, kernel: Tensor, bias: Tensor | None, positions
     if current_form().small_graph:
         return StoredVotes(children, kernel, bias)
     # The temporaries of the factored form are as wide as a child, and votes as a parent.
-    child_dim, dim = kernel.shape[-2:]
-    form = BlockedVotes if child_dim > dim else FactoredVotes
-    return form(children, kernel, bias, children.shape[0] or _ASSUMED_BATCH * positions)
+    _, parents, child_dim, dim = kernel.shape
+    batch = children.shape[0] or _ASSUMED_BATCH * positions
+    if child_dim <= dim:
+        return FactoredVotes(children, kernel, bias, batch)
+    # The blocked form has the parents innermost, where two make rows too short to be fast.
+    if parents <= 2:
+        return StoredVotes(children, kernel, bias)
+    return BlockedVotes(children, kernel, bias, batch)
 
 
 class FactoredVotes(Votes):
