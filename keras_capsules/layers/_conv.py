@@ -96,9 +96,10 @@ class ConvCapsule(RoutedCapsules, SlidesWindow):
         batch, *grid, types, child_dim = ops.shape(inputs)
         taps = math.prod(self.kernel_size)
 
-        patches = self._window.patches(ops.reshape(inputs, (batch, *grid, types * child_dim)))
-        patches = ops.swapaxes(ops.reshape(patches, (-1, taps, types, child_dim)), 1, 2)
-        children = ops.reshape(patches, (-1, types, taps * child_dim))
+        # Sorting by type moves less memory before the patches are cut than after.
+        by_type = ops.swapaxes(ops.reshape(inputs, (-1, types, child_dim)), 0, 1)
+        patches = self._window.patches(ops.reshape(by_type, (types * batch, *grid, child_dim)))
+        children = ops.swapaxes(ops.reshape(patches, (types, -1, taps * child_dim)), 0, 1)
 
         matrices = kernel.shape[self._window.rank : -2]
         kernel = ops.moveaxis(ops.reshape(kernel, (taps, -1, child_dim * self.capsule_dim)), 0, 1)

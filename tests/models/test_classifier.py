@@ -37,7 +37,7 @@ def test_loss_is_margin_plus_reconstruction_plus_regularizers():
 
 
 def test_reconstruction_error_is_summed_over_pixels():
-    error = ReconstructionLoss()(np.zeros((2, 28, 28, 1)), np.ones((2, 784)))
+    error = ReconstructionLoss("squared_error")(np.zeros((2, 28, 28, 1)), np.ones((2, 784)))
     weight = kc.models.capsnet((28, 28, 1), 2, filters=2).reconstruction_weight
     assert weight * float(error) == pytest.approx(0.392)
 
