@@ -10,8 +10,7 @@ import pytest
 import _keras_capsules_launcher as launcher
 import keras_capsules as kc
 from keras_capsules import cli
-from keras_capsules.cli import _train
-from keras_capsules.cli import _recipe
+from keras_capsules.cli import _recipe, _train
 from tests.support import assert_close, run_python, write_idx_folder
 
 
