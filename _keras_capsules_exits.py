@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-# As TensorFlow, XLA, torch, C++ and the dynamic loader put it. They share no class of error.
+# The words of TensorFlow, XLA, torch, C++ and the dynamic loader, which share no exception class.
 _OUT_OF_MEMORY = re.compile(
     r"OOM when allocating|out of memory|(failed to|can't|cannot|unable to) allocate|bad_alloc"
     r"|failed to map segment|can't start new thread",
@@ -45,7 +45,8 @@ def stopping_at_ctrl_c() -> Iterator[None]:
     def interrupt(*_: object) -> None:
         if not repeater.is_alive():
             repeater.start()
-        # One that is on its way out must be left to remove unfinished files.
+        # Do not raise again while an earlier KeyboardInterrupt is unwinding and removing unfinished
+        # files.
         if not any(isinstance(each, KeyboardInterrupt) for each in _chain(sys.exception())):
             raise KeyboardInterrupt
 
@@ -77,7 +78,7 @@ def hold_back_native_output() -> None:
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=sys.stderr,
-            # Or Ctrl-C would end it too.
+            # In the command's own session, Ctrl-C would end the watcher too.
             start_new_session=True,
         )
         os.dup2(log.fileno(), 2)
@@ -85,7 +86,10 @@ def hold_back_native_output() -> None:
 
 
 def _watch() -> None:
-    """Runs in the second process. Its input ends with the command, and its output is the log."""
+    """Runs in the watcher process.
+
+    Standard input closes when the command ends; standard output is the log.
+    """
     if sys.stdin.buffer.read():
         return
     os.lseek(1, max(0, os.fstat(1).st_size - _BYTES_SHOWN), os.SEEK_SET)

@@ -91,7 +91,7 @@ def choose_backend(arguments: argparse.Namespace) -> str:
 
 
 def _has_tpu_for_jax_alone() -> bool:
-    """Looks at this machine only. Asking JAX would start the TPU, and a query of the network."""
+    """Looks only at this machine, because asking JAX would start the TPU and query the network."""
     if _is_installed("tensorflow-tpu") or not importlib.util.find_spec("libtpu"):
         return False
     return bool(os.environ.get("TPU_ACCELERATOR_TYPE")) or any(

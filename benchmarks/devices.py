@@ -14,7 +14,7 @@ import keras
 import numpy as np
 
 import keras_capsules as kc
-from keras_capsules._devices import device_kind
+from keras_capsules._common.backend import device_kind
 
 _SHAPE, _CLASSES = (28, 28, 1), 10
 # Each with its defaults, decoders and moving margins included.

@@ -16,8 +16,8 @@ import keras
 import numpy as np
 
 import keras_capsules as kc
-from keras_capsules._types import Array
-from keras_capsules.export._compare import mask_overlap
+from keras_capsules._common.types import Array
+from keras_capsules.export._verification.compare import mask_overlap
 
 _BATCH_SIZE = 32
 _SENTENCE_LENGTH = 24

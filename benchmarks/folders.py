@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-SIDE = 64
+MATRIX_SIDE = 64
 
 
 def write_images(root: Path, count: int) -> None:
@@ -21,7 +21,7 @@ def write_images(root: Path, count: int) -> None:
     for row in range(count):
         (folder := root / str(row % 10)).mkdir(exist_ok=True)
         coarse = Image.fromarray(rng.integers(256, size=(8, 8, 3), dtype="uint8"))
-        coarse.resize((SIDE, SIDE)).save(folder / f"{row}.jpg")
+        coarse.resize((MATRIX_SIDE, MATRIX_SIDE)).save(folder / f"{row}.jpg")
 
 
 def table_row(root: str, count: int) -> str:
@@ -30,7 +30,7 @@ def table_row(root: str, count: int) -> str:
     data = kc.datasets.load(root)
     streamed = sum(len(x) for x, _ in data.batches(augment=True))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-    as_array = count * SIDE * SIDE * 3 * 4 / 1e6
+    as_array = count * MATRIX_SIDE * MATRIX_SIDE * 3 * 4 / 1e6
     return f"| {count:,} | {streamed:,} | {as_array:,.0f} | {peak:,.0f} |"
 
 

@@ -7,10 +7,10 @@ import numpy as np
 from keras import ops
 
 import keras_capsules as kc
-from keras_capsules.ops._affine import affine_map, invert
-from keras_capsules.ops._warp import pixel_positions, warp
+from keras_capsules.layers._stacked.affine import affine_map, invert
+from keras_capsules.layers._stacked.warp import pixel_positions, warp
 
-PARTS, SIDE = 16, 11
+PARTS, MATRIX_SIDE = 16, 11
 
 
 def hat_warp(templates: Any, poses: Any, positions: Any) -> list[Any]:
@@ -43,7 +43,7 @@ class Warp(_Step):
     def __init__(self, by_hats: bool) -> None:
         super().__init__()
         self.warp = hat_warp if by_hats else warp
-        self.templates = self.add_weight(shape=(PARTS, SIDE, SIDE, 2))
+        self.templates = self.add_weight(shape=(PARTS, MATRIX_SIDE, MATRIX_SIDE, 2))
 
     def call(self, images: Any) -> Any:
         positions = pixel_positions(*images.shape[1:3]).astype("float32")
@@ -56,7 +56,7 @@ class Likelihood(_Step):
     def __init__(self, side: int, pixels: int | None) -> None:
         super().__init__()
         self.pixels = None if pixels is None else np.arange(pixels) * side**2 // pixels
-        self.decoder = kc.layers.TemplateDecoder((side, side, 1), template_size=SIDE)
+        self.decoder = kc.layers.TemplateDecoder((side, side, 1), template_size=MATRIX_SIDE)
         self.decoder.build(
             {"pose": (None, PARTS, 6), "activation": (None, PARTS), "features": (None, PARTS, 6)}
         )

@@ -2,7 +2,7 @@
 
 KERAS_BACKEND=jax python examples/tpu.py --strategy tpu --data fashion-mnist
 
-docs/distribution.md tells what to install, and colab.ipynb is the same for Colab and Kaggle.
+docs/how-to/distribution.md tells what to install, and colab.ipynb is the same for Colab and Kaggle.
 After a stop, the same command goes on from the last epoch, if `--out` is on a disk that outlasts
 the machine, such as a mounted bucket.
 """

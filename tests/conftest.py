@@ -1,5 +1,5 @@
+import gc
 import socket
-from unittest import mock
 
 import hypothesis
 import keras
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import keras_capsules as kc
-from keras_capsules._tensorflow import has_tensorflow
+from keras_capsules._common.backend import has_tensorflow
 from keras_capsules.distribute._jax import DataParallel
 from tests.support import BACKEND, tf
 
@@ -21,6 +21,9 @@ elif BACKEND == "jax":
 
     jax.config.update("jax_num_cpu_devices", 8)
     ALL_DEVICES = keras.distribution.list_devices()
+
+# The frameworks' millions of objects live as long as the tests, and slow every collection down.
+gc.freeze()
 
 # JAX compiles each op anew for each shape that an example draws.
 EXAMPLES = 2 if BACKEND == "jax" else 25
@@ -79,24 +82,12 @@ def _no_network(monkeypatch):
 @pytest.fixture(scope="session")
 def two_replicas():
     if BACKEND == "jax":
-        yield DataParallel(ALL_DEVICES[:2])
-        return
+        return DataParallel(ALL_DEVICES[:2])
     if BACKEND == "torch":
         pytest.skip("torch trains on one device")
-    from tensorflow.python.data.ops import multi_device_iterator_ops
-
     strategy = kc.distribute.get_strategy("mirrored")
     assert strategy.num_replicas_in_sync == 2
-    # TensorFlow tunes each device's input whatever the options, and can then wait a minute for
-    # the tuner to wake when an epoch ends.
-    untuned, create = tf.data.Options(), multi_device_iterator_ops._create_device_dataset
-    untuned.autotune.enabled = False
-    with mock.patch.object(
-        multi_device_iterator_ops,
-        "_create_device_dataset",
-        lambda *args: create(*args).with_options(untuned),
-    ):
-        yield strategy
+    return strategy
 
 
 @pytest.fixture

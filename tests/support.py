@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from keras import ops
 
-from keras_capsules._tensorflow import has_tensorflow
+from keras_capsules._common.backend import has_tensorflow
 
 ROOT = Path(__file__).parent.parent
 # For child processes. `.ci/backends` brings JAX and torch through this variable.
@@ -151,6 +151,18 @@ def gradients_of(function, sources, weights):
     gradients = tape.gradient(total, wanted, unconnected_gradients="zero")
     # An embedding's gradient comes as slices.
     return result, [tf.convert_to_tensor(each) for each in gradients]
+
+
+def assert_finite_and_learning(results):
+    """Takes what `outputs_and_gradients` gives. Gradients that are all zero are finite too."""
+    outputs, gradients = to_numpy(results)
+    assert all(np.isfinite(each).all() for each in keras.tree.flatten([outputs, gradients]))
+    assert any(each.any() for each in gradients), "Every gradient is zero."
+
+
+def joined(*batches):
+    """Concatenates batches of one structure, such as a hard case and an ordinary one."""
+    return keras.tree.map_structure(lambda *parts: np.concatenate(parts), *batches)
 
 
 def idx_bytes(array):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import keras_capsules as kc
-from tests.datasets.images import smooth_images, write_classes
+from tests.datasets.images.samples import smooth_images, write_classes
 from tests.models.tiny import X, Y, tiny_classifier
 from tests.support import assert_close, slow
 
@@ -36,6 +36,7 @@ def test_activation_takes_no_softmax(last):
     assert scores == pytest.approx([0.1, 0.4], abs=1e-5)
 
 
+@pytest.mark.release
 def test_scores_of_colour_files_follow_the_longest_capsule_in_any_batch(tmp_path):
     files = kc.datasets.load(write_classes(tmp_path, smooth_images(10))).x_train
     model = kc.models.compact_capsnet((12, 16, 3), 4, filters=2, decoder=True, dropout=0.5)
@@ -67,7 +68,7 @@ def test_the_threshold_keeps_its_false_alarm_rate_on_new_data(rng):
     assert scorer.fit_threshold(np.arange(1, 20)[:, None] * [1.0, 0]) == 19
 
 
-@pytest.mark.parametrize("quantization", [None, "int8", slow("int16x8")])
+@pytest.mark.parametrize("quantization", [slow(None), "int8", slow("int16x8")])
 @pytest.mark.parametrize("method", METHODS)
 def test_a_scorer_saves_and_exports_with_its_threshold(tmp_path, rng, method, quantization):
     scorer, x = kc.anomaly.Scorer(tiny_classifier(), method=method), rng.random((200, 4, 4, 1))

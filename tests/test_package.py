@@ -9,6 +9,7 @@ from tests.support import ROOT, run_python
 
 # A folder may import only from those before it.
 LAYERS = [
+    "_common",
     "ops",
     "groups",
     "routing",
@@ -25,7 +26,7 @@ LAYERS = [
     "export",
     "cli",
 ]
-MAY_IMPORT_TENSORFLOW = {"_tensorflow.py", "distribute", "export", "models"}
+MAY_IMPORT_TENSORFLOW = {"_common", "distribute", "export", "models"}
 SOURCES = sorted((ROOT / "keras_capsules").rglob("*.py"))
 
 
@@ -72,3 +73,29 @@ print(json.dumps(sorted(new - sys.stdlib_module_names)))
 def test_public_names_have_docstrings(module):
     module = getattr(kc, module)
     assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []
+
+
+def test_no_class_has_more_than_two_library_classes_above_it():
+    modules = [kc.anomaly, kc.groups, kc.layers, kc.losses, kc.metrics, kc.models, kc.routing]
+    classes = [getattr(module, name) for module in modules for name in module.__all__]
+    depths = {
+        each.__name__: sum(
+            base.__module__.startswith("keras_capsules") for base in each.__mro__[1:]
+        )
+        for each in classes
+        if isinstance(each, type)
+    }
+    assert max(depths.values()) == 2, depths
+
+
+def test_a_users_subclass_keeps_the_config_of_its_base():
+    class Scaled(kc.CapsuleLayer):
+        def __init__(self, factor, **kwargs):
+            super().__init__(**kwargs)
+            self._factor = factor
+
+        def get_config(self):
+            return {**super().get_config(), "factor": self._factor}
+
+    copy = Scaled.from_config(Scaled(2, num_capsules=3, capsule_dim=4, use_bias=True).get_config())
+    assert (copy._factor, copy.num_capsules, copy.capsule_dim, copy.use_bias) == (2, 3, 4, True)

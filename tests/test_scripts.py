@@ -15,14 +15,17 @@ from benchmarks.baselines import (
     EMBaseline,
     TiledBaseline,
 )
-from benchmarks.measure import Job, measure
+from benchmarks.measure import Job, Measurement, _new_inputs, measure, new_layer
 from benchmarks.stacked_steps import hat_warp
 from benchmarks.table import print_table
-from keras_capsules.ops._warp import pixel_positions, warp
+from keras_capsules.layers._stacked.warp import pixel_positions, warp
 from tests.support import (
     ROOT,
     assert_close,
+    assert_finite_and_learning,
     needs_tensorflow,
+    only_on,
+    outputs_and_gradients,
     random_capsules,
     random_matrices,
     run_python,
@@ -32,10 +35,11 @@ from tests.support import (
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
 
 
+@pytest.mark.release
 @needs_tensorflow
 @pytest.mark.parametrize(
     "script",
-    [each if each.stem == "quickstart" else slow(each) for each in EXAMPLES],
+    EXAMPLES,
     ids=lambda path: path.stem,
 )
 def test_example(script, tmp_path):
@@ -130,22 +134,58 @@ def test_textbook_em_computes_what_the_layer_does(rng):
         assert_close(np.reshape(values, expected[name].shape), expected[name], atol=1e-4)
 
 
+@only_on("tensorflow")
 @pytest.mark.parametrize(
     "layer",
     ["deepcaps", *map(slow, ["matrix", "example_cnn", "example_capsules", "stacked:likelihood"])],
 )
-def test_benchmark_measures_a_convolution(layer):
-    job = Job(layer, batch=2, side=4, children=2, parents=2, seconds=0.01)
-    assert measure(job).step_ms > 0
+def test_a_benchmarks_layer_has_a_gradient_to_time(layer):
+    job = Job(layer, batch=2, side=4, children=2, parents=2)
+    layer, inputs = new_layer(job), _new_inputs(job)
+    layer(inputs)
+    assert_finite_and_learning(outputs_and_gradients(layer, inputs, layer.trainable_weights))
 
 
-def test_benchmark_measures_a_peer_from_its_path(tmp_path, capsys):
-    peer = tmp_path / "capsulelayers.py"
-    peer.write_text("from benchmarks.baselines import EinsumBaseline as CapsuleLayer\n")
-    print_table("Peer", {"peer": Job(str(peer), batch=2, children=4, seconds=0.01)}, rounds=1)
-    name, forward, step, ratio, *_ = capsys.readouterr().out.splitlines()[-1].strip("|").split("|")
-    assert (name.strip(), float(ratio)) == ("peer", 1)
-    assert min(float(forward), float(step)) > 0
+SLEEPY_PEER = """
+import time
+import keras
+import tensorflow as tf
+
+def after(seconds, x):
+    late = tf.numpy_function(lambda x: time.sleep(seconds) or x, [x], x.dtype)
+    return tf.ensure_shape(late, x.shape)
+
+class CapsuleLayer(keras.Layer):
+    def __init__(self, parents, dim):
+        super().__init__()
+
+    def build(self, input_shape):
+        pass
+
+    def call(self, x):
+        return tf.custom_gradient(lambda x: (after(0.02, x), lambda dy: after(0.1, dy)))(x)
+"""
+
+
+@pytest.mark.release
+@only_on("tensorflow")
+def test_benchmark_times_both_passes_of_a_peer(tmp_path):
+    (peer := tmp_path / "capsulelayers.py").write_text(SLEEPY_PEER)
+    found = measure(Job(str(peer), batch=2, children=4, seconds=0.01))
+    assert found.forward_ms >= 20
+    assert found.step_ms >= 120
+
+
+def test_benchmark_table_gives_medians_and_ratios_to_the_first_row(monkeypatch, capsys):
+    steps = {"ours": iter([10, 90, 20]), "tiled": iter([70, 50, 1])}
+    monkeypatch.setattr(
+        "benchmarks.table.measure", lambda job: Measurement(1.5, next(steps[job.layer]), 300, 2)
+    )
+    print_table("Dense", {name: Job(name) for name in steps}, rounds=3)
+    assert capsys.readouterr().out.splitlines()[-2:] == [
+        "| ours | 1.50 | 20.0 | 1.0 | 300 | 2.0 |",
+        "| tiled | 1.50 | 50.0 | 2.5 | 300 | 2.0 |",
+    ]
 
 
 @pytest.mark.release

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_capsules._arguments import invalid
+from keras_capsules._common.arguments import invalid
 from keras_capsules.datasets import Dataset
 from keras_capsules.datasets._dataset import SPLITS
-from keras_capsules.datasets._image_files import chosen_rows
+from keras_capsules.datasets._images.image_files import chosen_rows
 
 
 @dataclass(frozen=True, eq=False)

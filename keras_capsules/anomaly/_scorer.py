@@ -7,21 +7,21 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_capsules._arguments import boolean, invalid, number, one_of
-from keras_capsules._inputs import only_input
-from keras_capsules._saving import saveable
-from keras_capsules._shapes import shapes_of
-from keras_capsules._types import Array, Config, Shape, Tensor
+from keras_capsules._common.arguments import boolean, invalid, number, one_of
+from keras_capsules._common.export_hooks import OutputInfo
+from keras_capsules._common.inputs import only_input
+from keras_capsules._common.saving import constructor_config, saveable
+from keras_capsules._common.types import Array, Config, Shape, Tensor, shapes_of
 from keras_capsules.datasets import ImageFiles
-from keras_capsules.datasets._pipeline import in_order
-from keras_capsules.layers._capsules import activation_of, pose_shape
+from keras_capsules.datasets._pipeline.batches import in_order
+from keras_capsules.layers._common.capsules import activation_of, pose_shape
 from keras_capsules.models import CapsuleClassifier
-from keras_capsules.models._base import CapsuleModel
-from keras_capsules.models._data_checks import Preview, with_pixels_checked
+from keras_capsules.models._training.base import CapsuleModel
+from keras_capsules.models._training.data_checks import Preview, with_pixels_checked
 
 _METHODS = ("activation", "reconstruction")
 # Keeps the score of a blank image finite.
-_LEAST_NORM = 1e-7
+_MIN_NORM = 1e-7
 _BATCH_SIZE = 128
 
 
@@ -71,7 +71,7 @@ class Scorer(CapsuleModel):
         threshold: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**{"autocast": False, **kwargs})
+        super().__init__(**kwargs)
         if not isinstance(model, keras.Model):
             raise invalid("model", "a `keras.Model`", model)
         self.method = one_of("method", method, _METHODS)
@@ -100,7 +100,7 @@ class Scorer(CapsuleModel):
         return (None,)
 
     def call(self, inputs: Tensor) -> Tensor:
-        # Not sooner, since Keras builds the parts of a loaded model last.
+        # The constructor cannot check this, since Keras builds a loaded model's parts last.
         if not self.model.built:
             raise invalid("model", "built", self.model, "Train it first.")
         if not isinstance(self.model, CapsuleClassifier):
@@ -113,7 +113,7 @@ class Scorer(CapsuleModel):
         flat = (-1, math.prod(drawn.shape[1:]))
         x, drawn = (ops.reshape(ops.cast(each, "float32"), flat) for each in (inputs, drawn))
         energy = ops.sum(x * x, -1)
-        norm = ops.maximum(energy if self.squared_norm else ops.sqrt(energy), _LEAST_NORM)
+        norm = ops.maximum(energy if self.squared_norm else ops.sqrt(energy), _MIN_NORM)
         return ops.sum((x - drawn) * (x - drawn), -1) / norm
 
     def compute_output_spec(self, inputs: Tensor) -> keras.KerasTensor:
@@ -129,7 +129,7 @@ class Scorer(CapsuleModel):
         elif isinstance(x, np.ndarray):
             if not len(x):
                 return np.empty(0, "float32")
-            # Only a model with a decoder is bound to a scale.
+            # Only a model with a decoder requires pixels on a particular scale.
             if getattr(self.model, "pixel_range", None) and self.model.decoder is not None:
                 low, high = self.model.pixel_range
                 with_pixels_checked(Preview(x, x), self.model, low, high, "Rescale the images.")
@@ -147,7 +147,7 @@ class Scorer(CapsuleModel):
         if number("false_alarm_rate", false_alarm_rate, 0, 1) in (0, 1):
             raise invalid("false_alarm_rate", "above 0 and below 1", false_alarm_rate)
         scores = np.sort(self._finite_scores(x_normal))
-        # A new score is as likely to fall into any of the gaps, which are one more than these.
+        # n sorted scores leave n + 1 gaps, and a new normal score is equally likely in each.
         gaps_above = math.floor(false_alarm_rate * (len(scores) + 1))
         if not gaps_above:
             raise ValueError(
@@ -164,20 +164,17 @@ class Scorer(CapsuleModel):
         return self._finite_scores(x) > self.threshold
 
     def get_config(self) -> Config:
-        return {
-            **super().get_config(),
-            "model": keras.saving.serialize_keras_object(self.model),
-            "method": self.method,
-            "squared_norm": self.squared_norm,
-            "threshold": self.threshold,
-        }
+        return {**super().get_config(), **constructor_config(self)}
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
         return cls(**{**config, "model": keras.saving.deserialize_keras_object(config["model"])})
 
+    def _output_info(self) -> OutputInfo:
+        return OutputInfo("anomaly_score", threshold=self.threshold)
+
     def _finite_scores(self, x: Any) -> Array:
-        """NaN is above no threshold, and would pass for normal."""
+        """Refuses NaN, which exceeds no threshold and so would count as normal."""
         scores = self.score(x)
         if not (is_finite := np.isfinite(scores)).all():
             raise ValueError(

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from keras_capsules._arguments import invalid, number, one_of, positive_int
+from keras_capsules._common.arguments import invalid, number, one_of, positive_int
 from keras_capsules.losses import SpreadLoss
 from keras_capsules.losses._spread import FIRST_MARGIN
 
@@ -135,12 +135,12 @@ def _is_state_of(model: keras.Model, loss: SpreadLoss) -> bool:
 
 
 def with_margin_schedule(model: keras.Model, callbacks: Any) -> Any:
-    """Adds a loss's last schedule, or the default, to `callbacks` that have none."""
+    """Adds a `MarginSchedule` if `callbacks` has none: the loss's last one, or the default."""
     wanted = [loss._schedule for loss in spread_losses(model) if loss._schedule is not None]
     if not wanted or isinstance(callbacks, keras.callbacks.CallbackList):
         return callbacks
     given = keras.tree.flatten(callbacks or [])
     if any(isinstance(each, MarginSchedule) for each in given):
         return callbacks
-    # First, so that the others find the margin in the logs.
+    # The schedule comes first, so that the other callbacks find the margin in the logs.
     return [MarginSchedule(**wanted[0]), *given]

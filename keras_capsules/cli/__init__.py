@@ -6,7 +6,8 @@ import sys
 import warnings
 
 from _keras_capsules_exits import memory_message
-from keras_capsules._text import printable
+from keras_capsules._common.arguments import naming_flags
+from keras_capsules._common.text import printable
 from keras_capsules.cli._evaluate import evaluate
 from keras_capsules.cli._export import export
 from keras_capsules.cli._predict import predict
@@ -15,53 +16,47 @@ from keras_capsules.cli._train import train
 __all__: list[str] = []
 
 _COMMANDS = {"train": train, "evaluate": evaluate, "predict": predict, "export": export}
-# The library's messages name its arguments.
+# The flags that stand for the library's arguments in its errors and warnings.
 _FLAGS = {
-    "`name_or_path`": "--data",
-    "name_or_path=": "",
-    "`image_size`": "--image-size",
-    "image_size=": "",
-    "`calibration_data`": "--data",
-    "`verification_data`": "--data",
-    "`verification_labels`": "the labels of --data",
-    "`batch_size`": "--batch-size",
-    "Received: batch_size=": "Received: ",
-    "choose the strategy 'default'": "pass --strategy default",
-    "`class_names`": "--class-names",
-    "`input_scale`": "--input-scale",
-    "`input_offset`": "--input-offset",
-    "`min_agreement`": "--min-agreement",
-    "`min_agreement=0`": "--min-agreement 0",
-    "`float_routing`": "--float-routing",
-    "`float_routing=True`": "--float-routing",
-    "quantization=": "--quantization ",
+    "name_or_path": "--data",
+    "calibration_data": "--data",
+    "verification_data": "--data",
+    "verification_labels": "the labels of --data",
+    "batch_size": "--batch-size",
+    "class_names": "--class-names",
+    "float_routing": "--float-routing",
+    "image_size": "--image-size",
+    "input_offset": "--input-offset",
+    "input_scale": "--input-scale",
+    "min_agreement": "--min-agreement",
+    "quantization": "--quantization",
 }
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Runs a parsed command. Bad input ends in a message, not a traceback."""
     usual_format = warnings.formatwarning
-    warnings.formatwarning = lambda message, *place: usual_format(_with_flags(message), *place)
+    warnings.formatwarning = lambda message, *place: usual_format(_printable_lines(message), *place)
     try:
-        _COMMANDS[arguments.command](arguments)
+        with naming_flags(_FLAGS):
+            _COMMANDS[arguments.command](arguments)
         sys.stdout.flush()
     except BrokenPipeError:
-        # A reader such as `head` has seen enough. Python would flush into the pipe again.
+        # A reader such as `head` closed the pipe, and Python's flush at exit would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except Exception as error:
         lack_of_memory = memory_message(error)
         if arguments.verbose or not (lack_of_memory or isinstance(error, OSError | ValueError)):
             raise
-        print(f"keras-capsules: error: {lack_of_memory or _with_flags(error)}", file=sys.stderr)
+        print(
+            f"keras-capsules: error: {lack_of_memory or _printable_lines(error)}", file=sys.stderr
+        )
         return 1
     finally:
         warnings.formatwarning = usual_format
     return 0
 
 
-def _with_flags(problem: object) -> str:
-    message = "\n".join(map(printable, str(problem).split("\n")))
-    for argument, flag in _FLAGS.items():
-        message = message.replace(argument, flag)
-    return message
+def _printable_lines(problem: object) -> str:
+    return "\n".join(map(printable, str(problem).split("\n")))

@@ -6,18 +6,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from keras_capsules._types import Array
+from keras_capsules._common.types import Array
 from keras_capsules.datasets import Dataset
-from keras_capsules.datasets._image_files import in_eight_bits
+from keras_capsules.datasets._images.image_files import in_eight_bits
 
 _CALIBRATION_SAMPLES = 200
 _VERIFICATION_SAMPLES = 2000
-_MOST_VERIFIED_VALUES = 2**27
+_MAX_VERIFIED_VALUES = 2**27
 _IMAGES_AT_ONCE = 64
 
 
 def checksum(data: Dataset) -> str:
-    """Tells one training split from another."""
+    """Returns a checksum of the training split, by which a run recognises its data."""
     # Run folders of format 1 hold the checksum of image files as they decode in 8 bits.
     images, value = in_eight_bits(data.x_train), 0
     for start in range(0, len(images), _IMAGES_AT_ONCE):
@@ -32,17 +32,17 @@ def calibration_sample(count: int, seed: int = 0) -> Array:
 
 def verification_sample(shape: Sequence[int]) -> Array:
     """Returns rows of an array of this shape, drawn at random. Large images get fewer."""
-    fitting = max(_CALIBRATION_SAMPLES, _MOST_VERIFIED_VALUES // max(1, math.prod(shape[1:])))
-    # Another seed than calibration's, for data that has a single split.
+    fitting = max(_CALIBRATION_SAMPLES, _MAX_VERIFIED_VALUES // max(1, math.prod(shape[1:])))
+    # The seed differs from calibration's, so that data with a single split gives other rows.
     rows = np.random.default_rng(1).permutation(shape[0])
     return rows[: min(fitting, _VERIFICATION_SAMPLES)]
 
 
 def score_numbers(given: Sequence[str], names: Sequence[str], *, has_names: bool) -> Array | None:
-    """Returns the score for each class of the data, or None if they are not the model's classes.
+    """Returns the model's score index for each class of the data, or None if they do not match.
 
-    It matches by name, so that the data need not have all of them. A model without names of its
-    own has its scores' numbers as `names`.
+    Classes match by name, so the data need not have all of them. For a model without class names,
+    `names` are the indices of its scores.
     """
     if set(given) <= set(names):
         return np.array([names.index(each) for each in given])

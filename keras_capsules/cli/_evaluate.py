@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from keras_capsules._text import printable
-from keras_capsules._types import Array
+from keras_capsules._common.text import printable
+from keras_capsules._common.types import Array
 from keras_capsules.cli._data import checksum, score_numbers, verification_sample
 from keras_capsules.cli._saved import SavedModel, results_beside
 from keras_capsules.cli._tables import print_csv, print_json, print_table
 from keras_capsules.datasets import Dataset
-from keras_capsules.datasets._load import read_source
-from keras_capsules.datasets._source import Labelled, Source
-from keras_capsules.export._decisions import Decision
-from keras_capsules.export._labels import Labels
+from keras_capsules.datasets._images.load import read_source
+from keras_capsules.datasets._images.source import Labelled, Source
+from keras_capsules.export._verification.decisions import Decision
+from keras_capsules.export._verification.labels import Labels
 from keras_capsules.plots._scores import confusion_counts
 
 
@@ -67,7 +67,7 @@ def class_rows(counts: Array, class_names: tuple[str, ...]) -> list[dict[str, An
 def _warn_of_misfit(
     model: SavedModel, images: Any, scores: Array, numbers: Array, names: tuple[str, ...]
 ) -> None:
-    """A low accuracy may come from the pixels' scale or the classes' order, and not the model."""
+    """Warns if the pixels' scale or the classes' order seems to be the cause of a low accuracy."""
     rows = verification_sample(images.shape)
     labels = Labels("scores", numbers[rows], Decision(), names)
     if misfit := labels.misfit(scores[rows], model.scaled(images[rows]), model.scores_of_scaled):
@@ -86,7 +86,7 @@ def _model_numbers(source: Source, model: SavedModel) -> Array:
 
 
 def _chosen(source: Source, split: str | None, run: dict[str, Any]) -> tuple[str, list[Labelled]]:
-    """Prefers images that training has not seen."""
+    """Returns the split to evaluate, and prefers one that training has not seen."""
     splits = dict(source.splits)
     if split != "all" and (data := _as_split_by(run, source)):
         splits = {"train": (data.x_train, data.y_train), "test": (data.x_test, data.y_test)}
@@ -111,7 +111,7 @@ def _chosen(source: Source, split: str | None, run: dict[str, Any]) -> tuple[str
 
 def _as_split_by(run: dict[str, Any], source: Source) -> Dataset | None:
     """Returns the run's own splits, if this is the data that it was trained on."""
-    # Other data may be too little to split.
+    # If this is not the run's data, it may be too small to split.
     with contextlib.suppress(KeyError, TypeError, ValueError):
         data = source.as_dataset(run["seed"], run["validation_split"])
         if checksum(data) == run["data_checksum"]:

@@ -6,8 +6,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from keras_capsules._files import replacing
-from keras_capsules._tensorflow import NO_TENSORFLOW, has_tensorflow
+from keras_capsules._common.backend import NO_TENSORFLOW, has_tensorflow
+from keras_capsules._common.files import replacing
 from keras_capsules.cli._export_data import from_data
 from keras_capsules.cli._run_folder import KERAS_FILE
 from keras_capsules.cli._saved import (
@@ -36,12 +36,12 @@ def export(arguments: argparse.Namespace) -> None:
             raise ValueError(f"--c-header must be another file than the output, '{output}'.")
         if arguments.quantization not in ("float32", "int8") or arguments.batch_size is None:
             raise ValueError("--c-header needs --quantization float32 or int8, and a fixed batch.")
-    # The draft shows at once whether the header can be written.
-    with replacing(header) if header else contextlib.nullcontext() as draft:
+    # Open the header first, so that a bad path is found before the slow conversion.
+    with replacing(header) if header else contextlib.nullcontext() as temporary:
         report = _converted(source, output, arguments)
         print(report)
-        if draft:
-            methods = to_c_header(report.path, draft)
+        if temporary:
+            methods = to_c_header(report.path, temporary)
             print(f"{header}: model_data, and model_register_ops for {', '.join(methods)}")
 
 

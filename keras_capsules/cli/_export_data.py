@@ -10,18 +10,18 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_capsules._labels import checked_names
-from keras_capsules._types import Array
+from keras_capsules._common.labels import checked_names
+from keras_capsules._common.types import Array
 from keras_capsules.cli._data import calibration_sample, score_numbers, verification_sample
 from keras_capsules.cli._saved import (
     PIXEL_SCALE,
     all_scores,
     image_format,
 )
-from keras_capsules.datasets._load import read_source
-from keras_capsules.datasets._npz import Archive
-from keras_capsules.datasets._source import Source
-from keras_capsules.export._labels import Labels
+from keras_capsules.datasets._images.load import read_source
+from keras_capsules.datasets._images.npz import Archive
+from keras_capsules.datasets._images.source import Source
+from keras_capsules.export._verification.labels import Labels
 
 
 def _is_array_file(name: str) -> bool:
@@ -36,7 +36,7 @@ def from_data(name: str | None, model: keras.Model, known: dict[str, Any]) -> di
     form = image_format(model)
     if _is_array_file(name):
         archive = Archive(Path(name).expanduser())
-        # Several arrays for a model of one image are images and labels.
+        # If the model takes one image and the file has several arrays, they are images and labels.
         if len(archive.shapes) == 1 or form.channels is None:
             return _from_arrays(archive)
     source = read_source(name, form)
@@ -51,7 +51,7 @@ def from_data(name: str | None, model: keras.Model, known: dict[str, Any]) -> di
         "verification_data": test[rows] * factor + offset,
     }
     guesses: dict[str, Any] = {}
-    # An offset alone states the default scale with it.
+    # With --input-offset, the default scale counts as stated. Otherwise it is only a guess.
     (options if "input_offset" in known else guesses)["input_scale"] = PIXEL_SCALE
     if (numbers := _label_numbers(source, model, known.get("class_names"))) is not None:
         options["verification_labels"] = numbers[classes[rows]]
@@ -69,7 +69,7 @@ def _label_numbers(source: Source, model: keras.Model, names: Sequence[str] | No
     if shape[1] == 1:
         return np.arange(2) if len(given) == 2 else None
     if names is None:
-        # Folders called 1 to 3 are not scores 1 to 3 of a model that has three.
+        # Without class names, match by position only. The folders 1 to 3 are scores 0 to 2.
         return np.arange(shape[1]) if len(given) == shape[1] else None
     numbers = score_numbers(given, checked_names(names), has_names=True)
     if numbers is None and len(names) == shape[1]:
@@ -83,14 +83,14 @@ def _label_numbers(source: Source, model: keras.Model, names: Sequence[str] | No
 def _confirmed(
     guesses: dict[str, Any], model: keras.Model, options: dict[str, Any], known: dict[str, Any]
 ) -> dict[str, Any]:
-    """A file states its scale and its classes as facts, so a guess needs the labels behind it."""
+    """Keeps only the guesses that the labels confirm, since the file stores them as facts."""
     confirmed = dict.fromkeys(guesses, False)
     if "verification_labels" in options:
         x, predict = options["verification_data"], partial(all_scores, model.predict_on_batch)
         scores, names = predict(x), known.get("class_names") or guesses.get("class_names")
         labels = Labels.checked(options["verification_labels"], {"": scores}, names)
         misfit = labels.misfit(scores, x, predict)
-        # With these names, `to_tflite` can say what is wrong as it refuses the model.
+        # `to_tflite` will refuse this model, and needs the guessed names to explain why.
         if misfit and known.get("min_agreement") != 0:
             return guesses
         if not misfit and labels.confirm_classes(scores):

@@ -4,7 +4,7 @@ import math
 
 import keras
 
-from keras_capsules._memory import shortfall
+from keras_capsules._common.memory import memory_shortage
 from keras_capsules.layers import CapsuleLayer
 
 # The weights, their gradients, and Adam's two averages.
@@ -14,7 +14,7 @@ _COPIES_OF_VOTES = 3
 
 
 def check_step_fits(model: keras.Model, name: str, batch_size: int) -> None:
-    """Counts low, so that nothing is refused that could run."""
+    """Underestimates the memory on purpose, so that it refuses nothing that could run."""
     layers = getattr(model, "encoder", model).layers
     outputs = sum(
         math.prod(x.shape[1:]) for each in layers for x in keras.tree.flatten(each.output)
@@ -25,7 +25,9 @@ def check_step_fits(model: keras.Model, name: str, batch_size: int) -> None:
         if isinstance(each, CapsuleLayer) and not each.share_weights
     )
     per_image = outputs + _COPIES_OF_VOTES * votes
-    if gap := shortfall(4 * (_COPIES_OF_WEIGHTS * model.count_params() + batch_size * per_image)):
+    if gap := memory_shortage(
+        4 * (_COPIES_OF_WEIGHTS * model.count_params() + batch_size * per_image)
+    ):
         other = "" if name.startswith("compact_") else ", or choose --model compact_capsnet"
         raise ValueError(
             f"Training {name} on {batch_size:,} images of {model.input_shape[1:]} at a time, with "

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_capsules._text import printable
-from keras_capsules._types import Array
+from keras_capsules._common.text import printable
+from keras_capsules._common.types import Array
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """

@@ -7,26 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from keras_capsules._types import Array
+from keras_capsules._common.types import Array
 from keras_capsules.cli._saved import SavedModel
 from keras_capsules.cli._tables import print_csv, print_json, print_table
-from keras_capsules.datasets._arrays import as_images, white_level
-from keras_capsules.datasets._decode import (
+from keras_capsules.datasets._images.arrays import as_images, white_level
+from keras_capsules.datasets._images.decode import (
     NotAnImageError,
     from_0_to_1,
     is_meant_as_image,
     quiet_pillow,
     read_image,
 )
-from keras_capsules.datasets._npz import Archive
-from keras_capsules.datasets._pixels import Format
+from keras_capsules.datasets._images.npz import Archive
+from keras_capsules.datasets._images.pixels import Format
 from keras_capsules.datasets._walk import files
 
 _FILES_AT_ONCE = 32
 
 
 def predict(arguments: argparse.Namespace) -> None:
-    """A file that cannot be read costs none of the others, and is reported after them."""
+    """Predicts every file that can be read, and then reports those that cannot."""
     paths = [each.expanduser() for each in arguments.files]
     if missing := [each for each in paths if not each.exists()]:
         raise FileNotFoundError(f"No file or folder '{missing[0]}' exists.")

@@ -8,17 +8,17 @@ import keras
 import numpy as np
 
 from keras_capsules import datasets, models
-from keras_capsules._arguments import invalid
+from keras_capsules._common.arguments import invalid
 from keras_capsules.optimizers import ConvMuon
 
 WITHOUT_CAPSULES = "compact_cnn"
 
 _WEIGHT_DECAY = 0.1
 _WARMUP_SHARE = 0.1
-# Thirty epochs of a small folder are too few steps.
-_FEWEST_STEPS = 312
-_STEPS_THAT_SETTLE = 150
-_SETTLING_BATCHES = 40
+# Small data sets get extra epochs, until they reach about this many steps.
+_MIN_STEPS = 312
+_STEPS_FOR_GOOD_STATISTICS = 150
+_BATCHES_FOR_STATISTICS = 40
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,12 @@ class Recipe:
 
     def epochs(self, num_images: int) -> int:
         usual = max(3, min(30, round(self.images_to_see / num_images)))
-        return max(usual, min(100, _FEWEST_STEPS * self.batch_size // num_images))
+        return max(usual, min(100, _MIN_STEPS * self.batch_size // num_images))
 
     def optimizer(self, steps: int) -> keras.Optimizer:
         """Has a short warm-up, and a cosine decay that ends with the run."""
         warmup_steps = int(_WARMUP_SHARE * steps)
-        # The small floor lets a saved model go on learning.
+        # The learning rate ends a little above zero, so that a saved model can be trained further.
         schedule = keras.optimizers.schedules.CosineDecay(
             self.peak_learning_rate / 25,
             steps - warmup_steps,
@@ -89,10 +89,10 @@ def new_model(recipe: Recipe, name: str, data: datasets.Dataset, decoder: bool) 
     return model
 
 
-def settle_statistics(model: keras.Model, images: Any, steps: int, batch_size: int) -> None:
-    """After few steps, batch normalisation's averages lag so far that the model would guess."""
-    if steps >= _STEPS_THAT_SETTLE or not model.non_trainable_weights:
+def update_batch_statistics(model: keras.Model, images: Any, steps: int, batch_size: int) -> None:
+    """Updates batch normalisation's moving averages, which lag far behind after a short run."""
+    if steps >= _STEPS_FOR_GOOD_STATISTICS or not model.non_trainable_weights:
         return
     rng = np.random.default_rng(0)
-    for _ in range(_SETTLING_BATCHES):
+    for _ in range(_BATCHES_FOR_STATISTICS):
         model(images[rng.permutation(len(images))[:batch_size]], training=True)

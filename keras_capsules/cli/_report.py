@@ -10,9 +10,9 @@ import keras
 import numpy as np
 
 from keras_capsules import plots
-from keras_capsules._files import replacing
-from keras_capsules._tensors import to_numpy
-from keras_capsules._types import Array
+from keras_capsules._common.backend import to_numpy
+from keras_capsules._common.files import replacing
+from keras_capsules._common.types import Array
 from keras_capsules.cli._evaluate import class_rows
 from keras_capsules.cli._page import Markup, page, picture, section, table, thumbnail
 from keras_capsules.cli._run_folder import KERAS_FILE, REPORT_FILE, TFLITE_FILE
@@ -26,9 +26,9 @@ from keras_capsules.plots._scores import confusion_counts
 
 _EXAMPLES = 8
 _MISTAKES = 12
-# These bound the memory that a stand-in decoder takes, in values.
-_MOST_FITTED_VALUES = 4_000_000
-_MOST_DECODER_WEIGHTS = 50_000_000
+# These limit the number of values in the linear decoder that is fitted for a model without one.
+_MAX_FITTED_VALUES = 4_000_000
+_MAX_DECODER_WEIGHTS = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ def write_report(run: Run, folder: Path) -> None:
     parts = [*_summary(run, folder), *_errors(run)]
     if isinstance(run.model, CapsuleClassifier):
         parts += _capsules(run)
-    with replacing(folder / REPORT_FILE) as draft:
-        draft.write_text(page(f"{run.results['model']} on {run.data.name}", parts), "utf-8")
+    with replacing(folder / REPORT_FILE) as temporary:
+        temporary.write_text(page(f"{run.results['model']} on {run.data.name}", parts), "utf-8")
 
 
 def _summary(run: Run, folder: Path) -> Iterator[Markup]:
@@ -119,13 +119,13 @@ def _errors(run: Run) -> Iterator[Markup]:
 def _source(images: Any, row: int) -> str:
     if not isinstance(images, ImageFiles):
         return f"test image {row}"
-    # The report may be passed on, and need not tell where the data lives.
+    # The report may be shared, so it leaves out where the data is stored.
     return "/".join(images.subset([row]).paths[0].parts[-2:])
 
 
 def _capsules(run: Run) -> Iterator[Markup]:
     model, data = run.model, run.data
-    # The first image of each class comes ahead of any second.
+    # Show one image of each class before a second image of any.
     firsts = np.unique(data.y_test, return_index=True)[1].tolist()
     images = data.x_test[list(dict.fromkeys([*firsts, *range(len(data.y_test))]))[:_EXAMPLES]]
     caption = (
@@ -154,9 +154,9 @@ def _with_linear_decoder(model: CapsuleClassifier, data: Dataset) -> CapsuleClas
     from sklearn.linear_model import Ridge
 
     width, pixels = math.prod(model.encoder.output_shape[1:]), math.prod(data.input_shape)
-    if width * pixels > _MOST_DECODER_WEIGHTS:
+    if width * pixels > _MAX_DECODER_WEIGHTS:
         return None
-    count = max(_EXAMPLES, _MOST_FITTED_VALUES // max(width, pixels))
+    count = max(_EXAMPLES, _MAX_FITTED_VALUES // max(width, pixels))
     rows = np.random.default_rng(0).permutation(len(data.x_train))[:count]
     images = data.x_train[rows]
     capsules = all_scores(model.encoder.predict_on_batch, images)

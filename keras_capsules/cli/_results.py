@@ -9,14 +9,14 @@ import keras
 import numpy as np
 
 from keras_capsules import datasets, export
-from keras_capsules._files import replacing
-from keras_capsules._tensorflow import NO_TENSORFLOW, has_tensorflow
+from keras_capsules._common.backend import NO_TENSORFLOW, has_tensorflow
+from keras_capsules._common.files import replacing
 from keras_capsules.cli._data import calibration_sample, verification_sample
 from keras_capsules.cli._report import Run, write_report
 from keras_capsules.cli._run_folder import KERAS_FILE, REPORT_FILE, RESULTS_FILE, TFLITE_FILE
 from keras_capsules.cli._saved import PIXEL_SCALE, all_scores
-from keras_capsules.export._decisions import Decision
-from keras_capsules.export._labels import Labels
+from keras_capsules.export._verification.decisions import Decision
+from keras_capsules.export._verification.labels import Labels
 
 _RESULTS_FORMAT = 1
 _POOR_AGREEMENT = 0.99
@@ -36,8 +36,8 @@ def write_results(
         )
     print("Exporting to int8 and testing the file")
     labels = Labels("scores", data.y_test, Decision(), data.class_names)
-    # Held back to come last, where they are seen.
-    with warnings.catch_warnings(record=True) as complaints:
+    # Export's warnings are held back and shown last, where the user will see them.
+    with warnings.catch_warnings(record=True) as held_warnings:
         warnings.simplefilter("always", export.ExportWarning)
         exported = export.to_tflite(
             model,
@@ -57,8 +57,8 @@ def write_results(
         "tflite_bytes": exported.size_bytes,
         **facts,
     }
-    with replacing(folder / RESULTS_FILE) as draft:
-        draft.write_text(json.dumps(results, indent=2) + "\n")
+    with replacing(folder / RESULTS_FILE) as temporary:
+        temporary.write_text(json.dumps(results, indent=2) + "\n")
     print(
         f"\nKeras test accuracy  {results['test_accuracy']:7.2%}  {folder / KERAS_FILE}\n"
         f"int8 test accuracy   {results['tflite_accuracy']:7.2%}  {folder / TFLITE_FILE} "
@@ -68,9 +68,9 @@ def write_results(
     write_report(Run(model, data, scores, exported, results), folder)
     print(f"{'Pictures':30}{folder / REPORT_FILE}")
 
-    for each in complaints:
+    for each in held_warnings:
         warnings.warn(each.message, stacklevel=1)
-    if not complaints and results["tflite_agreement"] < _POOR_AGREEMENT:
+    if not held_warnings and results["tflite_agreement"] < _POOR_AGREEMENT:
         warnings.warn(
             "The int8 file has poor agreement with the Keras model over the whole test split. "
             "For a closer one, use `keras-capsules export --quantization int16x8`.",
@@ -86,9 +86,9 @@ def write_results(
 
 
 def _save(model: keras.Model, folder: Path) -> None:
-    """Saves ahead of export, so that a failure there cannot cost the training."""
-    with replacing(folder / KERAS_FILE) as draft:
-        model.save(draft)
-    # An overwritten run's files would now describe another model.
+    """Saves the model before export, so that a failed export does not lose the training."""
+    with replacing(folder / KERAS_FILE) as temporary:
+        model.save(temporary)
+    # With --overwrite, the earlier run's files would now describe another model.
     for name in (TFLITE_FILE, RESULTS_FILE, REPORT_FILE):
         (folder / name).unlink(missing_ok=True)

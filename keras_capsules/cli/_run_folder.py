@@ -8,14 +8,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from keras_capsules._files import local_path, remove_drafts, replacing
+from keras_capsules._common.files import local_path, remove_temporary_files, replacing
 
 KERAS_FILE = "model.keras"
 TFLITE_FILE = "model.tflite"
 RESULTS_FILE = "results.json"
 REPORT_FILE = "report.html"
 RUN_FILES = (KERAS_FILE, TFLITE_FILE, RESULTS_FILE, REPORT_FILE)
-# It is there from the start of a run until all its files are written.
+# This folder exists from the start of a run until all its files are written.
 BACKUP_FOLDER = "backup"
 
 _RUNS = Path("runs")
@@ -30,9 +30,9 @@ class _InUseError(OSError):
 
 @contextlib.contextmanager
 def run_folder(out: Path | None, settings: Mapping[str, Any], *, overwrite: bool) -> Iterator[Path]:
-    """Holds a folder for a run. It may have the backup of an unfinished one of these `settings`.
+    """Locks a folder for a run. It may hold the backup of an unfinished run with these `settings`.
 
-    Whatever rules the folder out does so now, rather than after training.
+    A folder that cannot be used is refused now, and not after training.
     """
     with contextlib.ExitStack() as stack:
         for folder in _numbered_folders(settings) if out is None else [local_path("--out", out)]:
@@ -61,7 +61,7 @@ def _numbered_folders(settings: Mapping[str, Any]) -> Iterator[Path]:
 @contextlib.contextmanager
 def _held(folder: Path, settings: Mapping[str, Any], overwrite: bool) -> Iterator[None]:
     backup, is_new = folder / BACKUP_FOLDER, not folder.exists()
-    if backup.is_dir() and _settings_in(folder) is None and not _is_bare(backup):
+    if backup.is_dir() and _settings_in(folder) is None and not _is_empty_backup(backup):
         raise FileExistsError(f"'{backup}' is not a run's backup. Move it, or change --out.")
     lock, is_finished = _lock(folder), False
     try:
@@ -70,21 +70,21 @@ def _held(folder: Path, settings: Mapping[str, Any], overwrite: bool) -> Iterato
                 _check_holds_no_run(folder, settings)
             for each in filter(Path.is_dir, backup.iterdir()):
                 shutil.rmtree(each)
-            with replacing(backup / _SETTINGS_FILE) as draft:
-                draft.write_text(json.dumps(settings, indent=2) + "\n")
-        remove_drafts(folder)
+            with replacing(backup / _SETTINGS_FILE) as temporary:
+                temporary.write_text(json.dumps(settings, indent=2) + "\n")
+        remove_temporary_files(folder)
         yield
         is_finished = True
     finally:
         lock.release()
-        if is_finished or _is_bare(backup):
+        if is_finished or _is_empty_backup(backup):
             shutil.rmtree(backup, ignore_errors=True)
         if is_new and not any(folder.iterdir()):
             folder.rmdir()
 
 
 def _lock(folder: Path) -> Any:
-    """The system frees the lock of a process that is killed."""
+    """Takes a file lock, which the system releases even if the process is killed."""
     import filelock
 
     try:
@@ -103,8 +103,8 @@ def _lock(folder: Path) -> Any:
     return lock
 
 
-def _is_bare(backup: Path) -> bool:
-    """Whether it holds no epoch's work, and nothing of the user's."""
+def _is_empty_backup(backup: Path) -> bool:
+    """Whether the backup folder holds neither a saved epoch nor a file of the user's."""
     files = {each.name for each in backup.rglob("*") if each.is_file()}
     return files <= {_LOCK_FILE, _SETTINGS_FILE}
 
@@ -129,14 +129,14 @@ def _differences(before: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
 
 
 def _has_other_data(before: Mapping[str, Any], settings: Mapping[str, Any]) -> bool:
-    """The checksum is of the training split, which some flags change too."""
+    """Whether the data changed. Some flags change the checksum too, so those must be the same."""
     has_same_flags = all(before.get(name) == settings.get(name) for name in _SHAPING_THE_DATA)
     return has_same_flags and before["data_checksum"] != settings["data_checksum"]
 
 
 def _check_holds_no_run(folder: Path, settings: Mapping[str, Any]) -> None:
     fix = "another --out, or pass --overwrite."
-    if (before := _settings_in(folder)) and not _is_bare(folder / BACKUP_FOLDER):
+    if (before := _settings_in(folder)) and not _is_empty_backup(folder / BACKUP_FOLDER):
         way = "Restore its data" if _has_other_data(before, settings) else "Repeat its command"
         raise FileExistsError(
             f"'{folder}' holds an unfinished run with {_differences(before, settings)}. {way} to "

@@ -12,20 +12,20 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_capsules._labels import checked_names
-from keras_capsules._types import Array
+from keras_capsules._common.labels import checked_names
+from keras_capsules._common.types import Array
 from keras_capsules.anomaly import Scorer
 from keras_capsules.cli._run_folder import BACKUP_FOLDER, KERAS_FILE, RESULTS_FILE
-from keras_capsules.datasets._pixels import Format
+from keras_capsules.datasets._images.pixels import Format
 from keras_capsules.export import TFLiteModel
-from keras_capsules.export._scale_check import sign_of_other_scale
+from keras_capsules.export._verification.scale_check import sign_of_other_scale
 
 # `datasets.load` gives pixels in 0..1, and image files hold 0..255.
 PIXEL_SCALE = 1 / 255
 
 _PROBED_IMAGES = 32
-_MOST_IMAGES_AT_ONCE = 128
-_MOST_PIXELS_AT_ONCE = 2**19
+_MAX_IMAGES_AT_ONCE = 128
+_MAX_PIXELS_AT_ONCE = 2**19
 
 
 class SavedModel:
@@ -54,14 +54,14 @@ class SavedModel:
                 "If it was trained on 0 to 255, pass --input-scale 1.",
                 stacklevel=1,
             )
-        # Class names suggest a model of the command's, but a user may have set them too.
+        # Class names suggest that the command trained it on 0..1, but a user can set them too.
         is_assumed = scale and arguments.input_scale is None and isinstance(model, keras.Model)
-        self._unproven = model if is_assumed and not results_beside(self.path) else None
+        self._model_to_check = model if is_assumed and not results_beside(self.path) else None
         self._factor = (arguments.input_scale or scale or PIXEL_SCALE) / PIXEL_SCALE
         self._offset = offset if arguments.input_offset is None else arguments.input_offset
 
     def scores(self, images: Any) -> Array:
-        model, self._unproven = self._unproven, None
+        model, self._model_to_check = self._model_to_check, None
         if model and (sign := sign_of_other_scale(model, self.scaled(images[:_PROBED_IMAGES]))):
             warnings.warn(
                 f"'{self.path}' gets pixels from 0 to 1, but seems trained on another scale: "
@@ -91,8 +91,8 @@ class SavedModel:
 
 def all_scores(predict: Callable[[Array], Any], images: Any) -> Array:
     """Reads and predicts a batch at a time."""
-    fitting = _MOST_PIXELS_AT_ONCE // math.prod(images.shape[1:3])
-    step = min(max(fitting, 1), _MOST_IMAGES_AT_ONCE)
+    fitting = _MAX_PIXELS_AT_ONCE // math.prod(images.shape[1:3])
+    step = min(max(fitting, 1), _MAX_IMAGES_AT_ONCE)
     batches = [predict(images[start : start + step]) for start in range(0, len(images), step)]
     return np.concatenate(batches).astype("float32")
 
@@ -131,7 +131,7 @@ def load_model(path: Path) -> keras.Model:
 
 
 def class_names_of(model: Any, path: Path) -> Any:
-    """A model without capsules has no place for names in its file, but its run noted them."""
+    """Returns the model's class names, or else those in its run's results.json."""
     if hasattr(model, "class_names"):
         return model.class_names
     names = results_beside(path).get("class_names") if path.name == KERAS_FILE else None
@@ -140,7 +140,7 @@ def class_names_of(model: Any, path: Path) -> Any:
 
 
 def results_beside(path: Path) -> dict[str, Any]:
-    """Returns what `train` noted in the same folder. Anyone may have a file of that name."""
+    """Returns the results.json that `train` wrote in the same folder, and ignores any other."""
     try:
         results = json.loads(path.with_name(RESULTS_FILE).read_bytes())
     except (OSError, ValueError):

@@ -3,11 +3,12 @@
 import csv
 import json
 import sys
-import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from keras_capsules._text import printable
+from rich.cells import cell_len
+
+from keras_capsules._common.text import printable
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -18,9 +19,9 @@ _FORMULA_STARTS = tuple("=+-@＝＋－＠")  # noqa: RUF001
 def print_table(rows: Rows) -> None:
     is_text = [isinstance(each, str) for each in rows[0].values()]
     lines = [list(rows[0]), *([_cell(each) for each in row.values()] for row in rows)]
-    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
-        gaps = (" " * (width - _width(cell)) for cell, width in zip(line, widths, strict=True))
+        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
         cells = zip(line, gaps, is_text, strict=True)
         print("  ".join(cell + gap if left else gap + cell for cell, gap, left in cells).rstrip())
 
@@ -45,11 +46,3 @@ def _cell(value: Any) -> str:
     if value is None:
         return "-"
     return f"{value:.4f}" if isinstance(value, float) else printable(value)
-
-
-def _width(text: str) -> int:
-    """Chinese characters take two columns, and combining accents none."""
-    return sum(
-        0 if unicodedata.combining(each) else 1 + (unicodedata.east_asian_width(each) in "WF")
-        for each in text
-    )

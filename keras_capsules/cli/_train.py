@@ -13,17 +13,16 @@ from typing import Any
 import keras
 
 from keras_capsules import datasets, distribute
-from keras_capsules._data_parallel import with_steps_awaited
-from keras_capsules._devices import device_kind
-from keras_capsules._files import WriteError
-from keras_capsules._tensorflow import NO_TENSORFLOW, has_tensorflow
-from keras_capsules._text import printable
-from keras_capsules._types import Strategy
+from keras_capsules._common.backend import NO_TENSORFLOW, device_kind, has_tensorflow
+from keras_capsules._common.data_parallel import with_steps_awaited
+from keras_capsules._common.files import WriteError
+from keras_capsules._common.text import printable
+from keras_capsules._common.types import Strategy
 from keras_capsules.cli import _data, _recipe
 from keras_capsules.cli._memory_check import check_step_fits
 from keras_capsules.cli._results import write_results
 from keras_capsules.cli._run_folder import BACKUP_FOLDER, run_folder
-from keras_capsules.datasets._augment import checked_changes
+from keras_capsules.datasets._pipeline.augment import checked_changes
 from keras_capsules.distribute._batches import endless_batches, steps_per_epoch
 from keras_capsules.distribute._workers import (
     by_chief,
@@ -56,7 +55,8 @@ def train(arguments: argparse.Namespace) -> None:
 
         claim = run_folder(arguments.out, settings, overwrite=arguments.overwrite)
         folder = Path(by_chief(strategy, lambda: str(stack.enter_context(claim))))
-        # The chief cannot clear another run's backup from a worker's own disk.
+        # Each set of settings gets its own subfolder, since the chief cannot delete another run's
+        # backup from a worker's disk.
         backup = distribute.Backup(folder / BACKUP_FOLDER / f"{checksum:08x}")
         _announce(strategy, model, data, settings)
         _fit(strategy, model, data, settings, backup)
@@ -74,7 +74,7 @@ def train(arguments: argparse.Namespace) -> None:
         model = distribute.local_copy(model)
         steps = settings["epochs"] * settings["steps_per_epoch"]
         per_replica = settings["batch_size"] // strategy.num_replicas_in_sync
-        _recipe.settle_statistics(model, data.x_train, steps, per_replica)
+        _recipe.update_batch_statistics(model, data.x_train, steps, per_replica)
         by_chief(strategy, lambda: write_results(model, data, folder, facts))
         backup.delete()
 
@@ -95,9 +95,9 @@ def _settings(
     data: datasets.Dataset,
     arguments: argparse.Namespace,
 ) -> dict[str, Any]:
-    """Returns all that decides the result. A run goes on only from one with the same."""
+    """Returns every setting that affects the result. A run resumes only if none has changed."""
     count, batch_size = len(data.x_train), arguments.batch_size or recipe.batch_size
-    # The flag alone gives an empty list.
+    # `--augment` without values gives an empty list, which selects the default changes.
     augment = recipe.augment if arguments.augment is None else arguments.augment
     augment = True if augment == [] else augment
     return {

@@ -1,20 +1,20 @@
 """Images, texts, volumes, point sets, pairs and clips: by name, from a folder, or generated."""
 
-from keras_capsules.datasets._a2d import a2d_sentences
-from keras_capsules.datasets._canvas import on_canvas
-from keras_capsules.datasets._constellations import Constellations, constellations
 from keras_capsules.datasets._dataset import Dataset
-from keras_capsules.datasets._folders import load_images
-from keras_capsules.datasets._image_files import ImageFiles
-from keras_capsules.datasets._jhmdb import jhmdb_sentences
-from keras_capsules.datasets._load import load
-from keras_capsules.datasets._moving_shapes import MovingShapes, moving_shapes
-from keras_capsules.datasets._multi_mnist import Overlaps, multi_mnist
-from keras_capsules.datasets._pairs import Pairs, shifted_pairs, warped_pairs
-from keras_capsules.datasets._sentence_clips import SentenceClips
-from keras_capsules.datasets._solids import solids
-from keras_capsules.datasets._stereo import stereo_pairs
+from keras_capsules.datasets._images.canvas import on_canvas
+from keras_capsules.datasets._images.folders import load_images
+from keras_capsules.datasets._images.image_files import ImageFiles
+from keras_capsules.datasets._images.load import load
+from keras_capsules.datasets._synthetic.constellations import Constellations, constellations
+from keras_capsules.datasets._synthetic.multi_mnist import Overlaps, multi_mnist
+from keras_capsules.datasets._synthetic.pairs import Pairs, shifted_pairs, warped_pairs
+from keras_capsules.datasets._synthetic.solids import solids
+from keras_capsules.datasets._synthetic.stereo import stereo_pairs
 from keras_capsules.datasets._text import load_text
+from keras_capsules.datasets._video.a2d import a2d_sentences
+from keras_capsules.datasets._video.jhmdb import jhmdb_sentences
+from keras_capsules.datasets._video.moving_shapes import MovingShapes, moving_shapes
+from keras_capsules.datasets._video.sentence_clips import SentenceClips
 
 __all__ = [
     "Constellations",

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_capsules._arguments import boolean, invalid, one_of, positive_int
-from keras_capsules._types import Array
-from keras_capsules.datasets._augment import checked_changes
-from keras_capsules.datasets._pipeline import Epochs, in_order
+from keras_capsules._common.arguments import boolean, invalid, one_of, positive_int
+from keras_capsules._common.types import Array
+from keras_capsules.datasets._pipeline.augment import checked_changes
+from keras_capsules.datasets._pipeline.batches import Epochs, in_order
 
 SPLITS = ("train", "val", "test")
 

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from keras_capsules._arguments import invalid
-from keras_capsules._files import raise_for_unreadable
-from keras_capsules._types import Array
-from keras_capsules.datasets._copies import Sample, warn_of_copies
+from keras_capsules._common.arguments import invalid
+from keras_capsules._common.files import raise_for_unreadable
+from keras_capsules._common.types import Array
 from keras_capsules.datasets._dataset import Dataset, split_off_test
-from keras_capsules.datasets._splits import split_folders
+from keras_capsules.datasets._images.copies import Sample, warn_of_copies
+from keras_capsules.datasets._images.splits import split_folders
 from keras_capsules.datasets._walk import files, plain_name, subfolders
 
-# The fewest that leave a text of every class in the test fifth.
-_FEWEST_TO_SPLIT = 5
+# With this many texts in a class, the 20% test split holds at least one of them.
+_MIN_TO_SPLIT = 5
 
 
 def load_text(folder: str | os.PathLike[str], *, encoding: str = "utf-8-sig") -> Dataset:
@@ -65,11 +65,11 @@ def _listed(root: Path) -> tuple[tuple[str, ...], dict[str, tuple[Array, Array]]
         )
     if "val" in folders and not subfolders(folders["val"]):
         warnings.warn(f"Skipped '{folders.pop('val')}', which has no class folders.", stacklevel=3)
-    fewest = _FEWEST_TO_SPLIT if len(folders) == 1 else 1
+    fewest = _MIN_TO_SPLIT if len(folders) == 1 else 1
     found = {split: _classes(folder, fewest) for split, folder in folders.items()}
     names, splits = tuple(found["train"]), {}
     for split, classes in found.items():
-        # Validation may do without some classes.
+        # The validation split may lack some classes.
         unmatched = set(classes) - set(names) if split == "val" else set(classes) ^ set(names)
         if unmatched:
             raise ValueError(

@@ -21,7 +21,7 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Goes to any depth and through links, but not round a loop of them."""
+    """Lists files at any depth. It follows symbolic links, but never round a loop."""
     above = (*above, folder.resolve())
     for entry in entries(folder):
         if not entry.is_dir():
@@ -31,5 +31,8 @@ def files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 
 def plain_name(path: Path) -> str:
-    """macOS stores accents apart from their letters, and a name need not be UTF-8 at all."""
+    """Returns a file's name as normalised text.
+
+    macOS stores accents apart from their letters, and a name need not be valid UTF-8.
+    """
     return unicodedata.normalize("NFC", path.name).encode(errors="backslashreplace").decode()

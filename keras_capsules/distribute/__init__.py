@@ -2,9 +2,8 @@
 
 from keras_capsules.distribute._backup import Backup
 from keras_capsules.distribute._batches import batches
-from keras_capsules.distribute._flags import add_flags
 from keras_capsules.distribute._local_copy import local_copy
-from keras_capsules.distribute._strategy import get_strategy
+from keras_capsules.distribute._strategy import add_flags, get_strategy
 from keras_capsules.distribute._workers import is_chief, output_folder
 
 __all__ = [

@@ -14,9 +14,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_capsules._files import local_path, remove_drafts, replacing
-from keras_capsules._tensors import to_numpy
-from keras_capsules._types import Array
+from keras_capsules._common.backend import to_numpy
+from keras_capsules._common.files import local_path, remove_temporary_files, replacing
+from keras_capsules._common.types import Array
 from keras_capsules.callbacks._margin_schedule import spread_losses
 from keras_capsules.distribute._workers import (
     from_all_workers,
@@ -71,7 +71,7 @@ class Backup(keras.callbacks.Callback):
         if not model.optimizer.built:
             with strategy.scope():
                 model.optimizer.build(model.trainable_variables)
-        remove_drafts(self._path().parent)
+        remove_temporary_files(self._path().parent)
         content = self._path().read_bytes() if self._path().exists() else b""
         epochs = from_all_workers(strategy, self._read(content)[0]["epochs"] if content else 0)
         if len(set(epochs)) > 1:
@@ -111,8 +111,8 @@ class Backup(keras.callbacks.Callback):
             "seconds": self.seconds,
             "history": self.history,
         }
-        with replacing(self._path()) as draft:
-            np.savez(draft, *map(_values, self._variables()), state=json.dumps(state))
+        with replacing(self._path()) as temporary:
+            np.savez(temporary, *map(_values, self._variables()), state=json.dumps(state))
 
     def _path(self) -> Path:
         strategy = strategy_of(self.model)

@@ -7,10 +7,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_capsules._arguments import boolean, invalid, positive_int
-from keras_capsules._tensorflow import is_on_tensorflow, tensorflow
-from keras_capsules._types import Strategy
-from keras_capsules.datasets._pipeline import Epochs, between, shuffled
+from keras_capsules._common.arguments import boolean, invalid, positive_int
+from keras_capsules._common.backend import is_on_tensorflow, tensorflow
+from keras_capsules._common.types import Strategy
+from keras_capsules.datasets._pipeline.batches import Epochs, between, shuffled
 from keras_capsules.distribute._workers import data_parallel, num_replicas
 
 
@@ -54,7 +54,8 @@ def batches(
 
     check_batch_size(strategy, batch_size)
     starts = list(range(0, count, batch_size))
-    # oneDNN's convolutions fail on an empty batch, so a very short one joins those before.
+    # A very short last batch joins the one before it, since oneDNN's convolutions fail on a replica
+    # that gets no sample.
     replicas = num_replicas(strategy) if is_on_tensorflow() else 1
     while len(starts) > 1 and _leaves_one_empty(count - starts[-1], replicas):
         starts.pop()
@@ -100,7 +101,7 @@ def drops_last_batch(strategy: Strategy, batch_size: int, count: int) -> bool:
 
 
 def sharded(dataset: Any) -> Any:
-    """Has each worker keep its part of every batch. TensorFlow would first look for files."""
+    """Shards each batch among the workers. TensorFlow would first try to shard by files."""
     if not is_on_tensorflow():
         return dataset
     tf = tensorflow("`tf.data`")

@@ -9,9 +9,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_capsules._data_parallel import num_devices
-from keras_capsules._devices import device_kind
-from keras_capsules._types import Array, Strategy
+from keras_capsules._common.backend import device_kind
+from keras_capsules._common.data_parallel import num_devices
+from keras_capsules._common.types import Array, Strategy
 from keras_capsules.distribute._cluster import cluster_is_set, cluster_tasks, interruptible
 
 
@@ -25,7 +25,7 @@ class OneDevice:
 
 
 class DataParallel(keras.distribution.DataParallel):
-    """Keras's own, which leaves it to `batches` to divide the data among the processes."""
+    """Keras's `DataParallel`, but `batches` divides the data among the processes, and not Keras."""
 
     def __init__(self, devices: list[str]) -> None:
         super().__init__(devices=devices, auto_shard_dataset=False)
@@ -44,7 +44,8 @@ def jax_strategy(name: str) -> Strategy:
     if name == "tpu" and device_kind() != "tpu":
         raise OSError(
             f"JAX found no TPU, only the {device_kind().upper()}. Choose a machine that has one, "
-            "and install `jax[tpu]`. To train without it, choose the strategy 'default'."
+            "and install `jax[tpu]`. To train without it, choose the strategy 'default' "
+            "(in the command, --strategy default)."
         )
     devices = keras.distribution.list_devices()
     return DataParallel(devices) if len(devices) > 1 else OneDevice()
@@ -57,7 +58,7 @@ def process_index() -> int:
 
 
 def sum_over_processes(values: Array) -> Array:
-    """Takes int64 values that are zero in all processes but one, in each place."""
+    """Sums int64 arrays over the processes. Each entry must be non-zero in at most one of them."""
     from jax.experimental import multihost_utils
 
     # JAX would cut 64-bit integers to 32 bits.
@@ -88,7 +89,8 @@ def _join_workers() -> None:
     except ValueError as error:
         raise ValueError(
             f"JAX cannot tell who the workers are ({error}). Describe them in TF_CONFIG, or "
-            "choose the strategy 'default'."
+            "choose the strategy 'default' "
+            "(in the command, --strategy default)."
         ) from error
     except RuntimeError as error:
         if "must be called before" not in str(error):

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import keras
 
-from keras_capsules._saving import users_objects
-from keras_capsules._tensorflow import is_on_tensorflow, tensorflow
+from keras_capsules._common.backend import is_on_tensorflow, tensorflow
+from keras_capsules._common.saving import users_objects
 from keras_capsules.distribute._workers import num_replicas, strategy_of
 
 _Model = TypeVar("_Model", bound=keras.Model)
@@ -29,7 +29,7 @@ def local_copy(model: _Model) -> _Model:
     with tempfile.TemporaryDirectory() as folder, users_objects(model) as objects:
         path = Path(folder, "model.keras")
         model.save(path)
-        # The file holds only what this process is already running.
+        # Safe mode can be off, since the file holds only code that this process is already running.
         copy: _Model = keras.saving.load_model(path, objects, safe_mode=False)
     return copy
 

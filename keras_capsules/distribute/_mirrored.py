@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_capsules._types import Tensor
+from keras_capsules._common.types import Tensor
 
 _SUMMABLE = (tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.int32, tf.int64)
 

@@ -1,5 +1,6 @@
 """Choosing the devices to train on, from the backend and the environment."""
 
+import argparse
 import functools
 import os
 import sys
@@ -7,13 +8,15 @@ from typing import Any
 
 import keras
 
-from keras_capsules._arguments import invalid, one_of
-from keras_capsules._tensorflow import is_on_tensorflow, tensorflow
-from keras_capsules._types import Strategy
+from keras_capsules._common.arguments import invalid, one_of
+from keras_capsules._common.backend import is_on_tensorflow, tensorflow
+from keras_capsules._common.types import Strategy
 from keras_capsules.distribute._cluster import check_cluster, cluster_is_set, interruptible
 from keras_capsules.distribute._jax import OneDevice, jax_strategy
 
 STRATEGIES = ("auto", "default", "mirrored", "multi_worker", "tpu")
+
+PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16")
 
 
 def get_strategy(name: str = "auto", *, tpu: str | None = None) -> Strategy:
@@ -54,7 +57,8 @@ def get_strategy(name: str = "auto", *, tpu: str | None = None) -> Strategy:
         asked = "the workers in TF_CONFIG" if name == "auto" else f"the strategy {name!r}"
         raise ValueError(
             f"On {backend}, training uses one device. Received: {asked}. Use the backend jax or "
-            "tensorflow, or choose the strategy 'default'."
+            "tensorflow, or choose the strategy 'default' "
+            "(in the command, --strategy default)."
         )
     return OneDevice()
 
@@ -93,11 +97,12 @@ def _on_tpu(tpu: str) -> Strategy:
         raise OSError(
             f"Could not start the TPU {tpu!r} ({_first_line(error)}). TensorFlow needs the package "
             "tensorflow-tpu, and no other process on the TPU. On Colab and Kaggle, set "
-            "KERAS_BACKEND=jax instead. To train without it, choose the strategy 'default'."
+            "KERAS_BACKEND=jax instead. To train without it, choose the strategy 'default' "
+            "(in the command, --strategy default)."
         ) from error
 
 
-# A second strategy would reuse the first one's keys for its sums, and abort them all.
+# A second strategy would reuse the first one's collective keys, and abort all of its operations.
 @functools.cache
 def _on_devices(*names: str) -> Strategy:
     from keras_capsules.distribute._mirrored import MirroredStrategy
@@ -130,3 +135,22 @@ def _on_workers() -> Strategy:
 
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:300]
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds `--strategy`, for `get_strategy`, and `--precision`, for Keras's dtype policy.
+
+    Example:
+        >>> import argparse
+        >>> parser = argparse.ArgumentParser()
+        >>> kc.distribute.add_flags(parser)
+        >>> arguments = parser.parse_args([])
+        >>> strategy = kc.distribute.get_strategy(arguments.strategy)
+        >>> keras.config.set_dtype_policy(arguments.precision)
+    """
+    parser.add_argument(
+        "--strategy", choices=STRATEGIES, default=STRATEGIES[0], help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--precision", choices=PRECISIONS, default=PRECISIONS[0], help="default: %(default)s"
+    )

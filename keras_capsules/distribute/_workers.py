@@ -1,4 +1,4 @@
-"""Who writes the results, and how workers tell each other things."""
+"""Finding the chief worker, and passing values between workers."""
 
 import atexit
 import contextlib
@@ -12,11 +12,11 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from keras_capsules._arguments import invalid
-from keras_capsules._data_parallel import num_devices, num_processes
-from keras_capsules._files import local_path
-from keras_capsules._tensorflow import is_on_tensorflow, tensorflow
-from keras_capsules._types import Array, Strategy
+from keras_capsules._common.arguments import invalid
+from keras_capsules._common.backend import is_on_tensorflow, tensorflow
+from keras_capsules._common.data_parallel import num_devices, num_processes
+from keras_capsules._common.files import local_path
+from keras_capsules._common.types import Array, Strategy
 from keras_capsules.distribute._jax import (
     DataParallel,
     OneDevice,
@@ -139,7 +139,7 @@ def from_one_worker(strategy: Strategy, content: bytes, source: int = 0) -> byte
 
 def _is_lost_connection(error: Exception) -> bool:
     if not is_on_tensorflow():
-        # JAX has no class for it. Gloo carries its sums between CPUs.
+        # JAX has no error class for a lost worker, but the message names its all-reduce, Gloo.
         return "Gloo" in str(error)
     errors = tensorflow("A strategy").errors
     return isinstance(error, errors.AbortedError | errors.CancelledError | errors.UnavailableError)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_capsules._shapes import could_match
-from keras_capsules._types import Array, Shape
+from keras_capsules._common.arguments import spelled
+from keras_capsules._common.types import Array, Shape, could_match
 
 
 def checked_samples(argument: str, values: Any, sample_shape: Shape | None) -> Array:
@@ -15,19 +15,21 @@ def checked_samples(argument: str, values: Any, sample_shape: Shape | None) -> A
         samples = np.asarray(values)
     except ValueError as error:
         raise ValueError(
-            f"`{argument}` must be an array of samples of one shape, without labels. "
+            f"{spelled(argument)} must be an array of samples of one shape, without labels. "
             f"Received: a {type(values).__name__} of parts with different shapes."
         ) from error
     if samples.dtype.kind in "OSUc" or samples.ndim == 0:
         raise ValueError(
-            f"`{argument}` must be an array of numbers, one sample to a row. "
+            f"{spelled(argument)} must be an array of numbers, one sample to a row. "
             f"Received: a {type(values).__name__} of dtype {samples.dtype}."
         )
     if sample_shape is not None:
         samples = _with_shape(argument, samples, tuple(sample_shape))
     if not np.isfinite(samples).all():
         row = np.argwhere(~np.isfinite(samples))[0][0]
-        raise ValueError(f"`{argument}` must be finite. Received: NaN or infinity in sample {row}.")
+        raise ValueError(
+            f"{spelled(argument)} must be finite. Received: NaN or infinity in sample {row}."
+        )
     return samples
 
 
@@ -35,7 +37,7 @@ def check_equal_counts(argument: str, arrays: Mapping[str, Array]) -> None:
     counts = {name: len(samples) for name, samples in arrays.items()}
     if len(set(counts.values())) > 1:
         raise ValueError(
-            f"`{argument}` must have as many samples for each input. Received: {counts}."
+            f"{spelled(argument)} must have as many samples for each input. Received: {counts}."
         )
 
 
@@ -51,7 +53,7 @@ def _with_shape(argument: str, samples: Array, shape: tuple[int | None, ...]) ->
             else ""
         )
         raise ValueError(
-            f"`{argument}` must have shape ({', '.join(map(str, ['samples', *shape]))}). "
+            f"{spelled(argument)} must have shape ({', '.join(map(str, ['samples', *shape]))}). "
             f"Received: shape {received}.{fix}"
         )
     return samples

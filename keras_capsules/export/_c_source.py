@@ -4,15 +4,15 @@ import os
 import re
 from pathlib import Path
 
-from keras_capsules._arguments import invalid
-from keras_capsules._files import replacing
-from keras_capsules.export._errors import ExportError
-from keras_capsules.export._flatbuffer import read
-from keras_capsules.export._graph import Op
+from keras_capsules._common.arguments import invalid, spelled
+from keras_capsules._common.files import replacing
+from keras_capsules.export._report import ExportError
 from keras_capsules.export._runner import TFLiteModel
+from keras_capsules.export._tflite.flatbuffer import read
+from keras_capsules.export._tflite.graph import Op
 
 _BYTES_PER_LINE = 16
-# The methods of `MicroMutableOpResolver`, each `Add` and an op's name without its underscores.
+# The ops of TFLite Micro. `MicroMutableOpResolver` has a method for each, such as `AddConv2D`.
 _MICRO_OPS = """
     Abs Add AddN ArgMax ArgMin AveragePool2D BatchMatMul BatchToSpaceNd BroadcastArgs BroadcastTo
     Cast Ceil Concatenation Conv2D Cos CumSum DepthToSpace DepthwiseConv2D Dequantize Div Elu
@@ -25,8 +25,8 @@ _MICRO_OPS = """
     Transpose TransposeConv Unpack While ZerosLike
 """
 _METHODS = {name.upper(): f"Add{name}" for name in _MICRO_OPS.split()}
-# The kernel aborts if so many are about equal.
-_LONGEST_SOFTMAX = 512
+# TFLite Micro's int8 softmax aborts if this many logits are about equal.
+_MAX_SOFTMAX_LENGTH = 512
 _FLOAT_ONLY = {"LOG", "SQRT", "EXP"}
 
 _HEADER = """\
@@ -87,7 +87,7 @@ def to_c_header(
     if obstacles := sorted({each for op in ops if (each := _obstacle(op))}):
         raise ExportError(
             f"TFLite Micro cannot run '{source}', which has {', '.join(obstacles)}. Export it in "
-            "float32, or in int8 if it uses dynamic routing, with a fixed `batch_size`."
+            f"float32, or in int8 if it uses dynamic routing, with a fixed {spelled('batch_size')}."
         )
     methods = sorted({_METHODS[op.name.replace("_", "")] for op in ops})
     rows = (content[at : at + _BYTES_PER_LINE] for at in range(0, len(content), _BYTES_PER_LINE))
@@ -99,8 +99,8 @@ def to_c_header(
         calls=" &&\n         ".join(f"resolver.{each}() == kTfLiteOk" for each in methods)
         or "true",
     )
-    with replacing(path) as draft:
-        draft.write_text(text, encoding="ascii")
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="ascii")
     return methods
 
 
@@ -110,12 +110,12 @@ def _obstacle(op: Op) -> str | None:
         return f"the op {op.name}"
     if any(-1 in each.shape for each in op.tensors):
         return "a dynamic batch"
-    # A softmax over many int8 values gives int16, which the next op turns back.
+    # A long int8 softmax has an int16 output, which the next op converts back to int8.
     is_fine_softmax = op.name in ("SOFTMAX", "QUANTIZE") and dtypes == {"int8", "int16"}
     if (foreign := dtypes & {"int16", "uint8"}) and not is_fine_softmax:
         return f"{min(foreign)} tensors"
-    if op.name == "SOFTMAX" and "int8" in dtypes and op.inputs[0].shape[-1] >= _LONGEST_SOFTMAX:
-        return f"an int8 SOFTMAX over {_LONGEST_SOFTMAX} values or more"
+    if op.name == "SOFTMAX" and "int8" in dtypes and op.inputs[0].shape[-1] >= _MAX_SOFTMAX_LENGTH:
+        return f"an int8 SOFTMAX over {_MAX_SOFTMAX_LENGTH} values or more"
     if "float16" in dtypes:
         return "float16 weights"
     if {"float32", "int8"} <= dtypes and not op.name.endswith("QUANTIZE"):

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
 
-from keras_capsules._arguments import number, positive_number
-from keras_capsules._labels import checked_names
-from keras_capsules.anomaly import Scorer
-from keras_capsules.models import CapsuleClassifier
+from keras_capsules._common.arguments import number, positive_number, spelled
+from keras_capsules._common.export_hooks import output_info
+from keras_capsules._common.labels import checked_names
 
 _ENTRY = "keras_capsules"
 
@@ -25,16 +24,15 @@ class Description:
 
     @classmethod
     def checked(cls, model: Any, class_names: Any, input_scale: Any, input_offset: Any) -> Self:
-        if class_names is None and isinstance(model, CapsuleClassifier):
-            class_names = model.class_names
+        info = output_info(model)
+        class_names = info.class_names if class_names is None else class_names
         if class_names is not None:
             class_names = list(checked_names(class_names))
-        threshold = model.threshold if isinstance(model, Scorer) else None
         input_offset = number("input_offset", input_offset, -math.inf)
         if input_scale is None and not input_offset:
-            return cls(class_names, threshold=threshold)
+            return cls(class_names, threshold=info.threshold)
         input_scale = positive_number("input_scale", 1 if input_scale is None else input_scale)
-        return cls(class_names, input_scale, input_offset, threshold)
+        return cls(class_names, input_scale, input_offset, info.threshold)
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, bytes]) -> Self:
@@ -51,6 +49,6 @@ class Description:
         counts = sorted({shape[-1] for shape in shapes if len(shape) > 1})
         if self.class_names is not None and len(self.class_names) not in counts:
             raise ValueError(
-                f"`class_names` must name each of the model's {' or '.join(map(str, counts))} "
-                f"scores. Received: {len(self.class_names)} names."
+                f"{spelled('class_names')} must name each of the model's "
+                f"{' or '.join(map(str, counts))} scores. Received: {len(self.class_names)} names."
             )

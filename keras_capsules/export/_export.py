@@ -13,30 +13,31 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_capsules._arguments import boolean, invalid, number, one_of, positive_int
-from keras_capsules._files import local_path, replacing
-from keras_capsules._tensorflow import NO_TENSORFLOW, has_tensorflow
-from keras_capsules.export import _verdict
-from keras_capsules.export._assembly import assemble
-from keras_capsules.export._compare import check_finite, compare, file_outputs, keras_outputs
-from keras_capsules.export._convert import Conversion, forward
-from keras_capsules.export._decisions import output_kinds
+from keras_capsules._common.arguments import boolean, invalid, number, one_of, positive_int, spelled
+from keras_capsules._common.backend import NO_TENSORFLOW, has_tensorflow
+from keras_capsules._common.export_hooks import needs_high_precision
+from keras_capsules._common.files import local_path, replacing
+from keras_capsules._common.forms import is_quantization_aware
+from keras_capsules.export._conversion.assembly import assemble
+from keras_capsules.export._conversion.convert import MODES, Conversion, forward
+from keras_capsules.export._conversion.model_copy import all_layers, float32_copy
+from keras_capsules.export._conversion.scopes import routing_layers
 from keras_capsules.export._description import Description
-from keras_capsules.export._errors import ExportError, ExportWarning
-from keras_capsules.export._flatbuffer import write
-from keras_capsules.export._float32 import in_float32
-from keras_capsules.export._float_routing import (
-    has_delicate_routing,
-    routing_layers,
-)
-from keras_capsules.export._graph import highest_rank
 from keras_capsules.export._inputs import ModelInputs, Samples, count_samples, is_stream
-from keras_capsules.export._labels import Labels
-from keras_capsules.export._modes import MODES
-from keras_capsules.export._precision_loss import PrecisionLoss
-from keras_capsules.export._quantization_aware import is_rounding
-from keras_capsules.export._report import ExportReport
-from keras_capsules.export._scale_check import warn_of_other_scale
+from keras_capsules.export._report import ExportError, ExportReport, ExportWarning
+from keras_capsules.export._tflite.flatbuffer import write
+from keras_capsules.export._tflite.graph import highest_rank
+from keras_capsules.export._verification import verdict
+from keras_capsules.export._verification.compare import (
+    check_finite,
+    compare,
+    file_outputs,
+    keras_outputs,
+)
+from keras_capsules.export._verification.decisions import output_kinds
+from keras_capsules.export._verification.labels import Labels
+from keras_capsules.export._verification.precision_loss import PrecisionLoss
+from keras_capsules.export._verification.scale_check import warn_of_other_scale
 
 
 def to_tflite(
@@ -112,14 +113,15 @@ def to_tflite(
     if mode.integer_dtype and calibration_data is None:
         raise invalid(
             "calibration_data",
-            f"given when quantization={quantization!r}",
+            f"given when {spelled('quantization', quantization)}",
             None,
             "Pass typical inputs, such as `calibration_data=x_train[:200]`.",
         )
     if boolean("float_routing", float_routing) and not mode.integer_dtype:
         raise ValueError(
-            "`float_routing` must come with quantization='int8' or 'int16x8'. Received: "
-            f"{quantization or 'float32'}, which computes in float throughout. Leave it out."
+            f"{spelled('float_routing')} must come with {spelled('quantization', 'int8')} or "
+            f"'int16x8'. Received: {quantization or 'float32'}, which computes in float "
+            "throughout. Leave it out."
         )
     float_layers = routing_layers(model) if float_routing else []
     description = Description.checked(model, class_names, input_scale, input_offset)
@@ -127,17 +129,18 @@ def to_tflite(
     labelled = calibration_data if verification_data is None else verification_data
     if verification_labels is not None and (labelled is None or is_stream(labelled)):
         raise ValueError(
-            "`verification_labels` must come with arrays as `verification_data`, since a stream "
-            f"may change its order. Received: {type(labelled).__name__}."
+            f"{spelled('verification_labels')} must come with arrays as "
+            f"{spelled('verification_data')}, since a stream may change its order. Received: "
+            f"{type(labelled).__name__}."
         )
     calibration, verification = _read_data(inputs, calibration_data, verification_data)
 
     if not has_tensorflow():
         raise ExportError(f"{NO_TENSORFLOW} {_save_beside(model, path)}")
 
-    with replacing(path) as draft, in_float32(model):
+    with replacing(path) as temporary:
         run_keras = functools.partial(
-            keras_outputs, functools.partial(forward, model, inputs.structure)
+            keras_outputs, functools.partial(forward, float32_copy(model), inputs.structure)
         )
         check_finite(expected := run_keras(verification))
         description.check_classes(each.shape for each in expected.values())
@@ -153,8 +156,8 @@ def to_tflite(
 
         conversion = Conversion(inputs.structure, calibration, mode, batch_size, float_routing)
         file, find_loss = assemble(model, conversion, description)
-        size = draft.write_bytes(write(file))
-        found = file_outputs(draft, verification, list(expected))
+        size = temporary.write_bytes(write(file))
+        found = file_outputs(temporary, verification, list(expected))
         comparisons = {name: compare(found[name], expected[name], kinds[name]) for name in expected}
         errors = np.concatenate([np.abs(found[x] - expected[x]).ravel() for x in expected])
         agreements = [x.agreement for x in comparisons.values() if x.agreement is not None]
@@ -175,22 +178,25 @@ def to_tflite(
             file_accuracy=labels.accuracy(found[labels.output]) if labels else None,
         )
 
-        # Inside the block, so that an error, or a warning turned into one, writes nothing.
+        # The file is not yet in place, so that a refusal here writes nothing.
         findings = {
-            name: _verdict.findings(each, min_agreement, names if len(expected) == 1 else None)
+            name: verdict.findings(each, min_agreement, names if len(expected) == 1 else None)
             for name, each in comparisons.items()
         }
         if poor := [name for name in findings if findings[name]]:
             lines = [f"'{name}' {line}" for name in poor for line in findings[name]]
             loss = find_loss(verification, poor) or PrecisionLoss(None, "")
             report = replace(report, imprecise_layer=loss.layer)
-            is_strict = mode.integer_dtype and not float_routing and has_delicate_routing(model)
+            is_sensitive = any(map(needs_high_precision, all_layers(model)))
+            is_strict = mode.integer_dtype and not float_routing and is_sensitive
             judges_agreement = bool(agreements) and len(expected) == 1
-            is_ruined = _verdict.is_ruined(report, min_agreement, judges_agreement=judges_agreement)
+            is_unusable = verdict.is_unusable(
+                report, min_agreement, judges_agreement=judges_agreement
+            )
             guesses = labels is not None and labels.is_near_chance(found[labels.output])
-            if min_agreement > 0 and (guesses or (is_strict and is_ruined)):
-                raise _verdict.refusal(report, lines, loss.explanation)
-            _verdict.warn(report, lines, loss.explanation)
+            if min_agreement > 0 and (guesses or (is_strict and is_unusable)):
+                raise verdict.refusal(report, lines, loss.explanation)
+            verdict.warn(report, lines, loss.explanation)
     return report
 
 
@@ -210,7 +216,9 @@ def _check_fit(
         lambda rescaled: run_keras({name: rescaled})[labels.output],
     )
     if misfit and may_refuse:
-        raise ExportError(f"{misfit} To get a file all the same, pass `min_agreement=0`.")
+        raise ExportError(
+            f"{misfit} To get a file all the same, pass {spelled('min_agreement', 0)}."
+        )
     if misfit:
         warnings.warn(misfit, ExportWarning, stacklevel=3)
 
@@ -225,7 +233,7 @@ def _check_model(model: keras.Model) -> None:
         raise invalid("model", "a `keras.Model`", model, fix)
     if not model.built:
         raise invalid("model", "built", model, "Train it, or call it on a batch, first.")
-    if is_rounding(model):
+    if any(map(is_quantization_aware, all_layers(model))):
         raise ExportError(
             "The model is inside `quantization_aware`, whose rounding would go into the file. "
             "Export it after the block."
@@ -233,12 +241,12 @@ def _check_model(model: keras.Model) -> None:
 
 
 def _save_beside(model: keras.Model, path: str | os.PathLike[str]) -> str:
-    """Keeps the training that a script would lose with the error. It replaces no file."""
+    """Saves the model under an unused name, so that the error does not lose the training."""
     stem = local_path("`path`", path).with_suffix("")
     names = (f"{stem}{f'-{number}' if number else ''}.keras" for number in itertools.count())
     saved = next(name for name in names if not Path(name).exists())
-    with replacing(saved) as draft:
-        model.save(draft)
+    with replacing(saved) as temporary:
+        model.save(temporary)
     return f"The model is saved as '{saved}'."
 
 
@@ -257,8 +265,8 @@ def _read_data(
     for name in calibration:
         if calibration[name].shape[1:] != verification[name].shape[1:]:
             raise ValueError(
-                "`calibration_data` and `verification_data` must have samples of one shape, "
-                f"which the file then takes. Received: {calibration[name].shape[1:]} and "
-                f"{verification[name].shape[1:]}."
+                f"{spelled('calibration_data')} and {spelled('verification_data')} must have "
+                "samples of one shape, which the file then takes. Received: "
+                f"{calibration[name].shape[1:]} and {verification[name].shape[1:]}."
             )
     return calibration, verification

@@ -10,15 +10,16 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_capsules._inputs import given_name
-from keras_capsules._types import Array
+from keras_capsules._common.arguments import spelled
+from keras_capsules._common.inputs import given_name
+from keras_capsules._common.types import Array
 from keras_capsules.export._array_checks import check_equal_counts, checked_samples
-from keras_capsules.export._errors import ExportWarning
+from keras_capsules.export._report import ExportWarning
 
 Samples = dict[str, Array]
 
 # A stream may never end.
-_MOST_STREAMED_SAMPLES = 2000
+_MAX_STREAMED_SAMPLES = 2000
 _RANDOM_SAMPLES = 32
 
 
@@ -45,11 +46,11 @@ class ModelInputs:
     """
 
     def __init__(self, model: keras.Model) -> None:
-        # A model of ours may take more forms than its symbolic inputs show, such as strings.
+        # The video segmenter also takes strings, and turns them into its declared tokens.
         self._as_declared = getattr(model, "_as_declared_inputs", lambda batch: batch)
         tensors = getattr(model, "inputs", None)
         if not tensors:
-            # A subclassed model declares nothing, so its data has to tell.
+            # A subclassed model declares no inputs, so their shapes have to come from the data.
             self.structure: Any = _structure_as_built(model)
             self._inputs = [_Input(name, None) for name in keras.tree.flatten(self.structure)]
             return
@@ -73,7 +74,7 @@ class ModelInputs:
         else:
             samples = self._read_batch(argument, data)
         if not samples or count_samples(samples) == 0:
-            raise ValueError(f"`{argument}` must hold at least one sample. Received: none.")
+            raise ValueError(f"{spelled(argument)} must hold at least one sample. Received: none.")
         return samples
 
     def random_samples(self) -> Samples:
@@ -84,7 +85,7 @@ class ModelInputs:
             if each.shape is None or None in each.shape:
                 raise ValueError(
                     f"A TFLite file has fixed sizes, and those of the input '{each.name}' "
-                    f"are unknown: {each.shape}. Pass samples as `verification_data`."
+                    f"are unknown: {each.shape}. Pass samples as {spelled('verification_data')}."
                 )
             values = rng.random((_RANDOM_SAMPLES, *filter(None, each.shape)))
             samples[each.name] = (values if each.is_float else values.round()).astype(
@@ -104,7 +105,7 @@ class ModelInputs:
         if set(named) != set(names):
             received = f"keys {list(batch)}" if isinstance(batch, Mapping) else "one array"
             raise ValueError(
-                f"`{argument}` must have an array for each of the model's inputs, "
+                f"{spelled(argument)} must have an array for each of the model's inputs, "
                 f"{names}. Received: {received}."
             )
         samples = {}
@@ -128,7 +129,7 @@ class ModelInputs:
                 batch = batch[0]
             batches.append(self._read_batch(argument, batch))
             count += count_samples(batches[-1])
-            if count >= _MOST_STREAMED_SAMPLES:
+            if count >= _MAX_STREAMED_SAMPLES:
                 break
         names = batches[0] if batches else ()
         return {name: np.concatenate([each[name] for each in batches]) for name in names}
@@ -145,7 +146,7 @@ def _structure_as_built(model: keras.Model) -> Any:
 
 
 def _unnested(batch: Sequence[Any], count: int) -> list[Any]:
-    """Spreads out any dict of capsules, in Keras's order. Takes a wrong count for one array."""
+    """Flattens dicts of capsules. If that gives the wrong count, the batch is one array."""
     arrays = [
         array
         for each in batch
@@ -167,14 +168,14 @@ def _as_input(argument: str, values: Array, model_input: _Input) -> Array:
     converted = values.astype(model_input.file_dtype)
     if not model_input.is_float and np.any(converted != values):
         raise ValueError(
-            f"`{argument}` must hold whole numbers that fit the model's {model_input.dtype} "
+            f"{spelled(argument)} must hold whole numbers that fit the model's {model_input.dtype} "
             f"input. Received: {values.dtype} values from {values.min():g} to {values.max():g}."
         )
     # The comparison cannot reveal this mistake, since both models get the same data.
     if model_input.is_float and values.dtype.kind == "u" and values.max(initial=0) > 1:
         warnings.warn(
-            f"`{argument}` holds raw {values.dtype} values, and the model takes floats. If it "
-            "was trained on pixels in 0..1, pass `x / 255`, or the file will be useless. If "
+            f"{spelled(argument)} holds raw {values.dtype} values, and the model takes floats. If "
+            "it was trained on pixels in 0..1, pass `x / 255`, or the file will be useless. If "
             'it was trained on raw values, pass `x.astype("float32")`.',
             ExportWarning,
             stacklevel=2,

@@ -8,9 +8,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_capsules._arguments import invalid, number
-from keras_capsules._types import Array
-from keras_capsules.export._layers import all_layers
+from keras_capsules._common.arguments import invalid, number
+from keras_capsules._common.types import Array
+from keras_capsules.export._conversion.model_copy import all_layers
 
 _KERNEL_NAMES = ("kernel", "depthwise_kernel", "pointwise_kernel")
 
@@ -91,7 +91,7 @@ class Pruning(keras.callbacks.Callback):
             logs["sparsity"] = self.sparsity
 
     def on_train_end(self, logs: Any = None) -> None:
-        # An optimizer that averages weights has just put the averages in their place.
+        # With `use_ema`, the weights were just replaced by averages, which lack the zeros.
         self._apply_masks()
         if not self._masks:
             warnings.warn(
@@ -103,7 +103,7 @@ class Pruning(keras.callbacks.Callback):
     def _apply_masks(self) -> None:
         if self._masks:
             for kernel, mask in zip(self._current_kernels(), self._masks, strict=True):
-                # A product would leave negative zeros, which compress worse.
+                # Multiplying by the mask would leave negative zeros, which compress worse.
                 kernel.assign(ops.where(mask, kernel.value, 0))
 
     def _current_kernels(self) -> list[keras.Variable]:
@@ -142,7 +142,7 @@ class Pruning(keras.callbacks.Callback):
 
 
 def _mask(kernel: Array, sparsity: float) -> Array:
-    """Goes by rank, since a threshold would treat equal weights alike and miss the share."""
+    """Picks the smallest weights by rank, since with ties a threshold would miss `sparsity`."""
     keep = np.ones(kernel.size, bool)
     keep[np.argsort(np.abs(kernel), axis=None)[: round(sparsity * kernel.size)]] = False
     return keep.reshape(kernel.shape)

@@ -6,16 +6,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import keras
-from keras import ops
 
-from keras_capsules._arguments import invalid
-from keras_capsules._types import Tensor
-from keras_capsules.export._layers import all_layers, replaced
-from keras_capsules.layers._feature_conv import ConvolvesFeatures
-from keras_capsules.layers._routing_host import HostsRouting
-from keras_capsules.routing import Routing, Votes
-
-_LEAST_STEP = 1e-12
+from keras_capsules._common.arguments import invalid
+from keras_capsules._common.forms import use_quantization_aware_form
+from keras_capsules.export._conversion.model_copy import all_layers
+from keras_capsules.layers._base import KernelLayer
+from keras_capsules.ops._fake_quantization import fake_quantize, fake_quantize_kernel
 
 
 @contextmanager
@@ -34,76 +30,46 @@ def quantization_aware(model: keras.Model) -> Iterator[keras.Model]:
     """
     if not isinstance(model, keras.Model) or not model.built:
         raise invalid("model", "a built `keras.Model`", model, "Train it first.")
-    with ExitStack() as stack:
+    layers = all_layers(model)
+    with use_quantization_aware_form(layers), ExitStack() as stack:
         stack.callback(_forget_graphs, model)
-        for layer in all_layers(model):
-            stack.enter_context(replaced(layer, "_is_rounding", True))
-            if isinstance(getattr(layer, "kernel", None), keras.Variable):
-                stack.enter_context(replaced(layer, "call", _rounding_call(layer)))
-            if isinstance(layer, ConvolvesFeatures):
-                stack.enter_context(replaced(layer, "_convolved", _then_rounded(layer._convolved)))
-            if isinstance(layer, Routing):
-                stack.enter_context(replaced(layer, "route", _rounding_route(layer.route)))
+        # Capsule layers and routings read the form. Keras's own layers have no such hook, and the
+        # block must act on this very model, so their `call` is wrapped until it ends.
+        for layer in layers:
+            has_kernel = isinstance(getattr(layer, "kernel", None), keras.Variable)
+            if has_kernel and not isinstance(layer, KernelLayer):
+                stack.enter_context(_overridden(layer, "call", _fake_quantized_call(layer)))
         _forget_graphs(model)
         yield model
-
-
-def is_rounding(model: keras.Model) -> bool:
-    return any(hasattr(each, "_is_rounding") for each in all_layers(model))
 
 
 def _forget_graphs(model: keras.Model) -> None:
     model.train_function = model.test_function = model.predict_function = None
 
 
-def _rounding_call(layer: Any) -> Callable[..., Any]:
+def _fake_quantized_call(layer: Any) -> Callable[..., Any]:
     call = layer.call
     # Keras's own layers keep the variable behind a property.
     attribute = "_kernel" if "_kernel" in vars(layer) else "kernel"
+    channel_axes = [-2 if type(layer).__name__.endswith("Transpose") else -1]
+    if isinstance(layer, keras.layers.DepthwiseConv1D | keras.layers.DepthwiseConv2D):
+        channel_axes = [-2, -1]
 
     @functools.wraps(call)
-    def rounding_call(inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        with replaced(layer, attribute, _rounded_kernel(layer)):
-            return call(keras.tree.map_structure(_rounded, inputs), *args, **kwargs)
+    def fake_quantized_call(inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        with _overridden(layer, attribute, fake_quantize_kernel(layer.kernel, channel_axes)):
+            return call(keras.tree.map_structure(fake_quantize, inputs), *args, **kwargs)
 
-    return rounding_call
-
-
-def _rounding_route(route: Callable[[Votes], Any]) -> Callable[[Votes], Any]:
-    def rounding_route(votes: Votes) -> Any:
-        with (
-            replaced(votes, "weighted_sum", _then_rounded(votes.weighted_sum)),
-            replaced(votes, "agreement", _then_rounded(votes.agreement)),
-            replaced(votes, "normalize", _then_rounded(votes.normalize)),
-        ):
-            return route(votes)
-
-    return rounding_route
+    return fake_quantized_call
 
 
-def _then_rounded(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda *args, **kwargs: _rounded(function(*args, **kwargs))
-
-
-def _rounded(x: Tensor) -> Tensor:
-    if not ops.is_tensor(x) or not keras.backend.is_float_dtype(x.dtype):
-        return x
-    wide = ops.cast(x, "float32")
-    return _on_steps(x, (ops.max(wide, initial=0) - ops.min(wide, initial=0)) / 255)
-
-
-def _rounded_kernel(layer: Any) -> Tensor:
-    """Votes have one step for the whole kernel, and convolutions one for each output channel."""
-    kernel = ops.convert_to_tensor(layer.kernel)
-    axes = list(range(len(kernel.shape)))
-    if isinstance(layer, keras.layers.DepthwiseConv1D | keras.layers.DepthwiseConv2D):
-        del axes[-2:]
-    elif not isinstance(layer, HostsRouting):
-        del axes[-2 if type(layer).__name__.endswith("Transpose") else -1]
-    sizes = ops.abs(ops.cast(kernel, "float32"))
-    return _on_steps(kernel, ops.max(sizes, axes, keepdims=True) / 127)
-
-
-def _on_steps(x: Tensor, step: Tensor) -> Tensor:
-    wide, step = ops.cast(x, "float32"), ops.maximum(step, _LEAST_STEP)
-    return x + ops.cast(ops.stop_gradient(ops.round(wide / step) * step - wide), x.dtype)
+@contextmanager
+def _overridden(layer: keras.Layer, name: str, value: Any) -> Iterator[None]:
+    attributes = vars(layer)
+    earlier = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(earlier)

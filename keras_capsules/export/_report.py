@@ -1,4 +1,4 @@
-"""What the exporter found when it ran its own file."""
+"""What export tells its caller: a report, a warning or an error."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -65,3 +65,11 @@ class ExportReport:
             f"mean error {self.mean_error:.2g}, max error {self.max_error:.2g}{spread}"
             f"{accuracy}"
         )
+
+
+class ExportError(ValueError):
+    """The model cannot become a sound file in the mode that was asked for."""
+
+
+class ExportWarning(UserWarning):
+    """The file may not follow the Keras model closely."""

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from keras_capsules._arguments import positive_int, positive_number
-from keras_capsules._types import Array
+from keras_capsules._common.arguments import positive_int, positive_number
+from keras_capsules._common.types import Array
 from keras_capsules.export._array_checks import check_equal_counts, checked_samples
 from keras_capsules.export._description import Description
-from keras_capsules.export._flatbuffer import read_metadata
+from keras_capsules.export._tflite.flatbuffer import read_metadata
 
 _DYNAMIC_BATCH = 32
 

@@ -6,8 +6,8 @@ from typing import Self
 
 from keras import ops
 
-from keras_capsules._types import Config, Tensor
-from keras_capsules.ops._precision import widen
+from keras_capsules._common.types import Config, Tensor
+from keras_capsules.ops._precision import upcast
 
 
 class Group(ABC):
@@ -19,7 +19,7 @@ class Group(ABC):
         distance(compose(g, p), compose(g, q)) = distance(p, q)
 
     A subclass sets the two attributes and writes the abstract methods with `keras.ops`.
-    All axes but the last must broadcast. docs/own-group.md has an example.
+    All axes but the last must broadcast. docs/how-to/own-group.md has an example.
 
     Attributes:
         dim: The number of values that hold one element.
@@ -77,7 +77,7 @@ class Group(ABC):
 
     def _checked(self, values: Tensor, size: int | None = None) -> Tensor:
         """Returns elements, or `size` parameters, as a tensor of at least float32."""
-        values = widen(ops.convert_to_tensor(values))
+        values = upcast(ops.convert_to_tensor(values))
         if tuple(values.shape[-1:]) != (size or self.dim,):
             raise ValueError(
                 f"{self!r} expects {'parameters' if size else 'elements'} of shape "

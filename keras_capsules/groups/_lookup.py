@@ -6,8 +6,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_capsules._arguments import invalid, positive_int
-from keras_capsules._types import Shape, Tensor
+from keras_capsules._common.arguments import invalid, positive_int
+from keras_capsules._common.types import Shape, Tensor
 from keras_capsules.groups._group import Group
 from keras_capsules.groups._so2 import SO2
 from keras_capsules.groups._so3 import SO3
@@ -31,7 +31,7 @@ def get_group(group: Any) -> Group:
 
 
 def _check_shapes(group: Group) -> None:
-    """Names the method at fault, where routing would only fail to broadcast."""
+    """Checks the shapes that a user's group returns, so that an error names the method at fault."""
     many, one = (
         group.from_parameters(ops.zeros((2, count, group.num_parameters))) for count in (3, 1)
     )

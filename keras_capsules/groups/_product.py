@@ -8,9 +8,9 @@ from typing import Any, Self
 import keras
 from keras import ops
 
-from keras_capsules._arguments import invalid
-from keras_capsules._saving import saveable
-from keras_capsules._types import Config, Tensor
+from keras_capsules._common.arguments import invalid
+from keras_capsules._common.saving import saveable
+from keras_capsules._common.types import Config, Tensor
 from keras_capsules.groups._group import Group
 from keras_capsules.groups._lookup import get_group
 

@@ -2,8 +2,8 @@
 
 from keras import ops
 
-from keras_capsules._saving import saveable
-from keras_capsules._types import Tensor
+from keras_capsules._common.saving import saveable
+from keras_capsules._common.types import Tensor
 from keras_capsules.groups._unit_vectors import UnitVectors, shares, unit_or_zero
 
 

@@ -2,11 +2,11 @@
 
 from keras import ops
 
-from keras_capsules._saving import saveable
-from keras_capsules._types import Tensor
-from keras_capsules.groups._unit_vectors import LEAST_LENGTH, UnitVectors, shares, unit_or_zero
+from keras_capsules._common.saving import saveable
+from keras_capsules._common.types import Tensor
+from keras_capsules.groups._unit_vectors import MIN_LENGTH, UnitVectors, shares, unit_or_zero
 
-# As good as 1,024 power iterations, and unlike an eigensolver's, the gradient stays finite.
+# Ten squarings equal 1,024 power iterations. Unlike an eigensolver's, their gradient stays finite.
 _SQUARINGS = 10
 
 
@@ -50,9 +50,9 @@ class SO3(UnitVectors):
         for _ in range(_SQUARINGS):
             # The trace of a symmetric matrix's square is the sum of its squared entries.
             trace = ops.sum(ops.square(ops.stop_gradient(power)), (-2, -1), keepdims=True)
-            power = ops.matmul(power, power) / ops.maximum(trace, LEAST_LENGTH**2)
-        # The iteration starts from the element nearest to its result. A fixed start would
-        # not turn with the elements, and a sum of them would depend on their signs.
+            power = ops.matmul(power, power) / ops.maximum(trace, MIN_LENGTH**2)
+        # Start from the element nearest to the result. A fixed start would break equivariance, and
+        # a sum of the elements would depend on their signs.
         nearness = ops.sum(ops.matmul(weighted, power) * elements, -1)
         _, nearest = ops.top_k(ops.stop_gradient(nearness), 1)
         is_start = ops.equal(nearest, ops.arange(ops.shape(nearness)[-1], dtype="int32"))

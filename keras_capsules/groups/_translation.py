@@ -2,13 +2,13 @@
 
 from keras import ops
 
-from keras_capsules._arguments import positive_int
-from keras_capsules._saving import saveable
-from keras_capsules._types import Config, Tensor
+from keras_capsules._common.arguments import positive_int
+from keras_capsules._common.saving import saveable
+from keras_capsules._common.types import Config, Tensor
 from keras_capsules.groups._group import Group
 from keras_capsules.ops._vectors import safe_to_square, split_vectors
 
-_LEAST_WEIGHT = 1e-12
+_MIN_WEIGHT = 1e-12
 
 
 @saveable
@@ -36,8 +36,8 @@ class Translation(Group):
 
     def mean(self, elements: Tensor, weights: Tensor) -> Tensor:
         elements, weights = self._weighted(elements, weights)
-        # Any fixed fallback, zero included, would fail to shift with the elements.
-        is_empty = ops.sum(weights, -2, keepdims=True) < _LEAST_WEIGHT
+        # With no weight at all, a fixed fallback such as zero would break equivariance.
+        is_empty = ops.sum(weights, -2, keepdims=True) < _MIN_WEIGHT
         weights = weights + ops.cast(is_empty, weights.dtype)
         return ops.sum(weights / ops.sum(weights, -2, keepdims=True) * elements, -2)
 

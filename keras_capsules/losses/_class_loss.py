@@ -1,12 +1,14 @@
-"""What all losses on class activations have in common."""
+"""The base of the losses on class scores, and cross-entropy over it."""
 
 import math
+from typing import Any
 
 import keras
 from keras import ops
 
-from keras_capsules._labels import encode_labels
-from keras_capsules._types import Tensor
+from keras_capsules._common.labels import encode_labels
+from keras_capsules._common.saving import saveable
+from keras_capsules._common.types import Tensor
 
 
 class ClassLoss(keras.losses.Loss):
@@ -28,3 +30,15 @@ class ClassLoss(keras.losses.Loss):
     def _costs(self, targets: Tensor, activations: Tensor) -> Tensor:
         """Takes two `(batch, classes)` tensors, and returns one cost for each sample."""
         raise NotImplementedError
+
+
+@saveable
+class Crossentropy(ClassLoss):
+    """Takes probabilities. Keras's own losses each take just one form of labels."""
+
+    def __init__(self, *, name: str = "crossentropy", **kwargs: Any) -> None:
+        super().__init__(name=name, **kwargs)
+
+    def _costs(self, targets: Tensor, activations: Tensor) -> Tensor:
+        # Keras clips at 1e-7, which leaves a confident mistake without a gradient.
+        return -ops.sum(targets * ops.log(activations + 1e-30), 1)

@@ -4,9 +4,9 @@ from typing import Any, Self
 
 from keras import ops
 
-from keras_capsules._arguments import invalid, number
-from keras_capsules._saving import saveable
-from keras_capsules._types import Config, Tensor
+from keras_capsules._common.arguments import invalid, number
+from keras_capsules._common.saving import saveable
+from keras_capsules._common.types import Config, Tensor
 from keras_capsules.losses._class_loss import ClassLoss
 
 

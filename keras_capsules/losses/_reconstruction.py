@@ -1,4 +1,4 @@
-"""The error between an input and its reconstruction."""
+"""The losses that models add themselves: on a reconstruction, and on costs of their own."""
 
 import math
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_capsules._saving import saveable
-from keras_capsules._types import Config, Tensor
+from keras_capsules._common.saving import saveable
+from keras_capsules._common.types import Config, Tensor
 
 
 def _squared_error(true: Tensor, drawn: Tensor) -> Tensor:
@@ -53,3 +53,10 @@ class ReconstructionLoss(keras.losses.Loss):
             )
         errors = PIXEL_ERRORS[self.kind](ops.reshape(y_true, shape), ops.reshape(y_pred, shape))
         return ops.sum(errors, axis=-1)
+
+
+class AsGiven(keras.losses.Loss):
+    """Returns `y_pred` as the loss, to get Keras's sample weights and division among replicas."""
+
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        return y_pred

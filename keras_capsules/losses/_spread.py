@@ -5,9 +5,9 @@ from typing import Any, Self
 import keras
 from keras import ops
 
-from keras_capsules._arguments import number
-from keras_capsules._saving import saveable
-from keras_capsules._types import Config, Tensor
+from keras_capsules._common.arguments import number
+from keras_capsules._common.saving import saveable
+from keras_capsules._common.types import Config, Tensor
 from keras_capsules.losses._class_loss import ClassLoss
 
 FIRST_MARGIN = 0.2
@@ -69,7 +69,7 @@ class SpreadLoss(ClassLoss):
     def _costs(self, targets: Tensor, activations: Tensor) -> Tensor:
         leads = activations[:, :, None] - activations[:, None, :]
         pairs = targets[:, :, None] * (1 - targets[:, None, :])
-        # A soft label makes a class partly true and partly wrong, but never its own rival.
+        # With soft labels a class is both true and wrong, but is not compared with itself.
         pairs = pairs * (1 - ops.eye(activations.shape[1], dtype=self.dtype))
         shortfalls = ops.relu(ops.cast(self.margin, self.dtype) - leads)
         return ops.sum(pairs * ops.square(shortfalls), axis=(1, 2))

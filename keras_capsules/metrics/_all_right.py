@@ -5,9 +5,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_capsules._labels import encode_labels
-from keras_capsules._saving import saveable
-from keras_capsules._types import Tensor
+from keras_capsules._common.labels import encode_labels
+from keras_capsules._common.saving import saveable
+from keras_capsules._common.types import Tensor
 
 
 @saveable
@@ -31,6 +31,6 @@ class AllRightAccuracy(keras.metrics.Mean):
         scores = ops.cast(y_pred, self.dtype)
         is_true = encode_labels(ops.convert_to_tensor(y_true), tuple(scores.shape)).targets > 0.5
         weakest = ops.min(ops.where(is_true, scores, float("inf")), -1)
-        rival = ops.max(ops.where(is_true, float("-inf"), scores), -1)
-        is_right = ops.logical_and(weakest > rival, ops.any(is_true, -1))
+        strongest_other = ops.max(ops.where(is_true, float("-inf"), scores), -1)
+        is_right = ops.logical_and(weakest > strongest_other, ops.any(is_true, -1))
         super().update_state(ops.cast(is_right, self.dtype), sample_weight)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_capsules._types import Array
+from keras_capsules._common.types import Array
 
 
 def matched_accuracy(labels: Any, clusters: Any) -> float:

@@ -6,10 +6,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_capsules._arguments import boolean, number
-from keras_capsules._saving import saveable
-from keras_capsules._shapes import could_match
-from keras_capsules._types import Config, Tensor
+from keras_capsules._common.arguments import boolean, number
+from keras_capsules._common.saving import saveable
+from keras_capsules._common.types import Config, Tensor, could_match
 
 
 class _Overlap(keras.metrics.Metric):
@@ -138,7 +137,7 @@ class MeanPrecisionAtIoU(_Overlap):
 
 
 def _exceeds(shared: Tensor, either: Tensor, threshold: Fraction) -> Tensor:
-    # Products of whole numbers, since a rounded quotient could pass a threshold that it equals.
+    # Cross-multiply, since a rounded quotient could exceed a threshold that it equals.
     shared, either = (ops.where(either > 0, each, 1.0) for each in (shared, either))
     return ops.cast(shared * threshold.denominator > either * threshold.numerator, shared.dtype)
 

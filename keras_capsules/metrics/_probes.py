@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_capsules._types import Array
+from keras_capsules._common.types import Array
 from keras_capsules.metrics._matching import best_matching
 
 

@@ -9,14 +9,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_capsules._arguments import one_of, positive_int
-from keras_capsules._saving import saveable
-from keras_capsules._types import Capsules, Config, Shape, Tensor
+from keras_capsules._common.arguments import image_shape, one_of, positive_int
+from keras_capsules._common.saving import constructor_config, saveable
+from keras_capsules._common.types import Capsules, Config, Shape, Tensor
 from keras_capsules.layers._transforming import Generation, Recognition, TransformPoses
 from keras_capsules.losses._reconstruction import ReconstructionLoss
-from keras_capsules.models._data_checks import preview
-from keras_capsules.models._image_shape import image_shape
-from keras_capsules.models._own_parts import MakesOwnParts
+from keras_capsules.models._training.base import CapsuleModel
+from keras_capsules.models._training.data_checks import preview
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ _VARIANTS = {"shift": _Variant((2,), 30, 10, 20), "matrix": _Variant((3, 3), 25,
 
 
 @saveable
-class TransformingAutoencoder(MakesOwnParts):
+class TransformingAutoencoder(CapsuleModel):
     """Learns poses without labels, by drawing an image as a given transformation would leave it.
 
     Each capsule reads a pose and a presence off the image. The transformation acts on the
@@ -61,6 +60,8 @@ class TransformingAutoencoder(MakesOwnParts):
         Hinton, Krizhevsky and Wang, "Transforming Auto-encoders", 2011.
     """
 
+    _makes_own_layers = True
+
     def __init__(
         self,
         input_shape: Sequence[int],
@@ -73,7 +74,7 @@ class TransformingAutoencoder(MakesOwnParts):
         output_activation: Any = "sigmoid",
         **kwargs: Any,
     ) -> None:
-        super().__init__(**{"autocast": False, **kwargs})
+        super().__init__(**kwargs)
         self.image_shape = image_shape(input_shape, least=1, fix="")
         self.transformation = one_of("transformation", transformation, _VARIANTS)
         variant = _VARIANTS[transformation]
@@ -99,7 +100,8 @@ class TransformingAutoencoder(MakesOwnParts):
         self.transform = TransformPoses(dtype=self.dtype_policy)
         self.decoder = Generation(math.prod(self.image_shape), self.generation_units, **shared)
         self.decoder(self.transform([capsules, self._inputs[1]]))
-        self._finish_building()
+        self.built = True
+        self._freeze_layers_if_asked()
 
     @property
     def inputs(self) -> list[keras.KerasTensor]:
@@ -146,16 +148,7 @@ class TransformingAutoencoder(MakesOwnParts):
         return super().fit(data.x, y, *args, **kwargs)
 
     def get_config(self) -> Config:
-        return {
-            **super().get_config(),
-            "input_shape": self.image_shape,
-            "transformation": self.transformation,
-            "num_capsules": self.num_capsules,
-            "recognition_units": self.recognition_units,
-            "generation_units": self.generation_units,
-            "hidden_activation": keras.activations.serialize(self.hidden_activation),
-            "output_activation": keras.activations.serialize(self.output_activation),
-        }
+        return {**super().get_config(), **constructor_config(self, input_shape=self.image_shape)}
 
     def _new_loss(self) -> keras.losses.Loss:
         return ReconstructionLoss("squared_error")

@@ -4,14 +4,14 @@ import math
 
 from keras import ops
 
-from keras_capsules._forms import avoids_squares, current_form, runs_op_by_op_on_cpu
-from keras_capsules._types import Tensor
+from keras_capsules._common.forms import current_form
+from keras_capsules._common.types import Tensor
 
 
 def divided(parts: Tensor, whole: Tensor) -> Tensor:
-    """Takes a `whole` that broadcasts, and that no part exceeds by much."""
-    # A product is faster to differentiate, but a reciprocal can span more than integers hold.
-    return parts / whole if avoids_squares() else parts * (1.0 / whole)
+    """Returns `parts / whole`. No part may exceed the whole by much."""
+    # A product is faster to differentiate, but the range of a reciprocal is too wide for integers.
+    return parts / whole if current_form().is_integer else parts * (1.0 / whole)
 
 
 def largest(x: Tensor, axis: int) -> Tensor:
@@ -46,10 +46,11 @@ def softmax(logits: Tensor, axis: int, *, leaky: bool = False) -> Tensor:
         return softmax(padded, axis)[*[slice(None)] * axis, :-1]
     if logits.shape[axis] == 1:
         return ops.ones_like(logits)
-    # The fused kernel works on the last axis alone, and would otherwise transpose twice. On some
-    # CPUs TensorFlow's falls short of 1, and huge votes then blow up what gradient is left.
-    is_fused = axis == len(logits.shape) - 1 and not runs_op_by_op_on_cpu()
-    if is_fused or current_form().small_graph:
+    # The softmax op handles only the last axis, and needs two transposes for any other. On some
+    # CPUs TensorFlow's outputs also sum to slightly less than 1, and huge votes amplify that error
+    # in the gradient.
+    is_fused = axis == len(logits.shape) - 1 and not current_form().is_unfused
+    if is_fused or current_form().is_exported:
         return ops.softmax(logits, axis)
     weights = ops.exp(logits - largest(logits, axis))
     # Dividing `weights` is slower to differentiate, and `ops.reciprocal` is not exact at 1.

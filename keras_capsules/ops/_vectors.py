@@ -1,12 +1,17 @@
-"""Length and squash, finite in value and gradient from zero to the largest float."""
+"""Lengths and squashes, whose values and gradients are finite from zero to the largest float.
+
+Each has three forms. Keras scales huge vectors down before it squares them. A float file leaves
+that out, so that XNNPACK has a kernel for every op. An integer file uses L2_NORMALIZATION, because
+a square needs twice the bits of its root, and microcontrollers have no integer square root.
+"""
 
 import keras
 from keras import ops
 
-from keras_capsules._arguments import invalid
-from keras_capsules._forms import current_form
-from keras_capsules._types import Tensor
-from keras_capsules.ops._precision import dtype_of, widen
+from keras_capsules._common.arguments import invalid
+from keras_capsules._common.forms import current_form
+from keras_capsules._common.types import Tensor
+from keras_capsules.ops._precision import dtype_of, upcast
 
 # Added under every square root, whose slope at zero is infinite.
 EPSILON = 1e-7
@@ -29,7 +34,7 @@ def squash(x: Tensor, axis: int = -1) -> Tensor:
         array([0.5769, 0.7692], dtype=float32)
     """
     x = _as_vectors(x, axis)
-    return ops.cast(_squash(widen(x), axis), dtype_of(x))
+    return ops.cast(_squash(upcast(x), axis), dtype_of(x))
 
 
 def exponential_squash(x: Tensor, axis: int = -1) -> Tensor:
@@ -44,9 +49,9 @@ def exponential_squash(x: Tensor, axis: int = -1) -> Tensor:
         array([0.596 , 0.7946], dtype=float32)
     """
     x = _as_vectors(x, axis)
-    wide = widen(x)
-    new_length = 1.0 - ops.exp(-_length(wide, axis))
-    return ops.cast(_direction(wide, axis) * new_length, dtype_of(x))
+    vectors = upcast(x)
+    new_length = 1.0 - ops.exp(-_length(vectors, axis))
+    return ops.cast(_direction(vectors, axis) * new_length, dtype_of(x))
 
 
 def length(x: Tensor, axis: int = -1) -> Tensor:
@@ -66,20 +71,20 @@ def length(x: Tensor, axis: int = -1) -> Tensor:
         5.0
     """
     x = _as_vectors(x, axis)
-    return ops.cast(ops.squeeze(_length(widen(x), axis), axis), dtype_of(x))
+    return ops.cast(ops.squeeze(_length(upcast(x), axis), axis), dtype_of(x))
 
 
 def safe_to_multiply(poses: Tensor) -> Tensor:
     """Shrinks all poses of a sample alike, if their dot products could overflow."""
-    if current_form().norms != "rescaled":
+    if current_form().is_exported:
         return poses
-    # Far beyond any logit that a softmax can tell from a larger one.
+    # At this limit a softmax is already saturated, so the scaling changes no coupling.
     return poses / _overflow_scale(poses, (1, 2), limit=2.0**16)
 
 
 def safe_to_square(poses: Tensor) -> Tensor:
     """Clips components so far out that a variance, or its gradient, could overflow."""
-    if current_form().norms != "rescaled":
+    if current_form().is_exported:
         return poses
     return ops.clip(poses, -(2.0**30), 2.0**30)
 
@@ -91,17 +96,17 @@ def split_vectors(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _squash(x: Tensor, axis: int) -> Tensor:
-    match current_form().norms:
-        case "rescaled":
+    match current_form().file:
+        case None:
             shrink = 1.0 / _overflow_scale(x, axis)
             x = x * shrink
             squared = _squared_length(x, axis)
             return x * (ops.sqrt(squared + EPSILON) / (shrink * shrink + squared))
-        case "plain":
+        case "float":
             squared = _squared_length(x, axis)
             return x * (ops.sqrt(squared + EPSILON) / (1.0 + squared))
-        case "normalize":
-            # Normalising [x, 1] gives x / sqrt(1 + |x|^2), to be multiplied by its own length.
+        case "integer":
+            # Normalising [x, 1] gives y = x / sqrt(1 + |x|^2), and squash(x) is y |y|.
             x = ops.moveaxis(x, axis, -1)
             padding = [(0, 0)] * (len(x.shape) - 1) + [(0, 1)]
             shrunk = _unit(ops.pad(x, padding, constant_values=1.0))[..., :-1]
@@ -109,13 +114,13 @@ def _squash(x: Tensor, axis: int) -> Tensor:
 
 
 def _length(x: Tensor, axis: int) -> Tensor:
-    match current_form().norms:
-        case "rescaled":
+    match current_form().file:
+        case None:
             scale = _overflow_scale(x, axis)
             return scale * ops.sqrt(_squared_length(x / scale, axis) + EPSILON)
-        case "plain":
+        case "float":
             return ops.sqrt(_squared_length(x, axis) + EPSILON)
-        case "normalize":
+        case "integer":
             # L2_NORMALIZATION takes the last axis only.
             x = ops.moveaxis(x, axis, -1)
             projected = ops.sum(x * _unit(x), -1, keepdims=True)
@@ -124,9 +129,9 @@ def _length(x: Tensor, axis: int) -> Tensor:
 
 def _direction(x: Tensor, axis: int) -> Tensor:
     """Returns `x / length(x)`."""
-    if current_form().norms == "normalize":
+    if current_form().is_integer:
         return ops.moveaxis(_unit(ops.moveaxis(x, axis, -1)), -1, axis)
-    if current_form().norms == "rescaled":
+    if not current_form().is_exported:
         x = x / _overflow_scale(x, axis)
     return x * ops.rsqrt(_squared_length(x, axis) + EPSILON)
 
@@ -157,3 +162,8 @@ def _as_vectors(x: Tensor, axis: int) -> Tensor:
     if not keras.backend.is_float_dtype(dtype_of(x)):
         x = ops.cast(x, keras.config.floatx())
     return x
+
+
+def times_own_matrix(vectors: Tensor, matrices: Tensor) -> Tensor:
+    """Multiplies `(batch, capsules, n)` by `(capsules, n, m)`, faster than einsum does."""
+    return ops.swapaxes(ops.matmul(ops.swapaxes(vectors, 0, 1), matrices), 0, 1)

@@ -7,15 +7,15 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_capsules._arguments import positive_int, share_below_one
-from keras_capsules._saving import saveable
-from keras_capsules._types import Config, Tensor
+from keras_capsules._common.arguments import positive_int, share_below_one
+from keras_capsules._common.saving import saveable
+from keras_capsules._common.types import Config, Tensor
 
 # Jordan's polynomial, which drives singular values to about 1 in few passes.
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.775, 2.0315
-# The root mean square of a typical step of Adam, so that its learning rates carry over.
+# The root mean square of a typical Adam step. Matching it lets Adam's learning rates carry over.
 _STEP_SIZE = 0.2
-_LEAST_NORM = 1e-7
+_MIN_NORM = 1e-7
 
 
 @saveable
@@ -60,7 +60,7 @@ class ConvMuon(keras.optimizers.Optimizer):
     def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
         # An embedding's gradient comes as slices.
         gradient = ops.convert_to_tensor(gradient, variable.dtype, sparse=False)
-        # Every Keras optimizer finds its state so; there is no public way.
+        # Keras has no public way to find a variable's state. Its own optimizers use this method.
         stored = self._momentums[self._get_variable_index(variable)]
         momentum = self.momentum * stored + gradient
         self.assign(stored, momentum)
@@ -75,7 +75,7 @@ class ConvMuon(keras.optimizers.Optimizer):
     def _orthogonal(self, x: Tensor) -> Tensor:
         if x.shape[0] < x.shape[1]:
             return ops.transpose(self._orthogonal(ops.transpose(x)))
-        x = x / (ops.sqrt(ops.sum(x * x)) + _LEAST_NORM)
+        x = x / (ops.sqrt(ops.sum(x * x)) + _MIN_NORM)
         for _ in range(self.ns_steps if x.shape[1] > 1 else 0):
             gram = ops.matmul(ops.transpose(x), x)
             x = _LINEAR * x + ops.matmul(x, _CUBIC * gram + _QUINTIC * ops.matmul(gram, gram))

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
-from keras_capsules._arguments import invalid, positive_int
-from keras_capsules._tensors import to_numpy
-from keras_capsules._types import Array
-from keras_capsules.layers._capsules import activation_of
+from keras_capsules._common.arguments import invalid, positive_int
+from keras_capsules._common.backend import to_numpy
+from keras_capsules._common.types import Array
+from keras_capsules.layers._common.capsules import activation_of
 from keras_capsules.plots._drawing import (
     as_rgb,
     as_text,
@@ -25,7 +25,7 @@ from keras_capsules.plots._drawing import (
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_BARS = 64
+_MAX_BARS = 64
 
 
 def couplings(
@@ -109,7 +109,7 @@ def _routed_activation(encoder: keras.Model, layer: Any, images: Array) -> tuple
     routed = shares * weights.reshape(len(images), -1, 1)
     if weights.ndim == 4:
         routed = routed.reshape(*weights.shape, -1).sum(3)
-    # Couplings stay near even, so the differences would not show otherwise.
+    # Couplings stay close to uniform, so plot their difference from the mean.
     excess = routed - routed.mean(-1, keepdims=True)
     usual = np.abs(routed).mean(tuple(range(1, routed.ndim)), keepdims=True)
     return excess / np.maximum(usual, 1e-12), activations
@@ -124,12 +124,15 @@ def _overlay(axes: Any, picture: Array, values: Array, extent: Sequence[float], 
 
 
 def _bars(axes: Any, values: Array, most: float) -> None:
-    axes.stairs(values, fill=True, linewidth=0 if len(values) <= _MOST_BARS else 0.5)
+    axes.stairs(values, fill=True, linewidth=0 if len(values) <= _MAX_BARS else 0.5)
     axes.set(ylim=(-most, most))
 
 
 def _extent(encoder: keras.Model, size: Sequence[int], grid: Sequence[int]) -> list[float]:
-    """Follows the windows to the image. If they do not lead to `grid`, it is spread evenly."""
+    """Traces the layers' windows back to find where the grid lies on the image.
+
+    If they do not explain the grid's size, it is spread evenly over the image.
+    """
     sides, first, step = np.array(size), np.zeros(2), np.ones(2)
     for layer in encoder.layers:
         window = getattr(layer, "kernel_size", None) or getattr(layer, "pool_size", None)

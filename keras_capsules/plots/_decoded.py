@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
-from keras_capsules._arguments import invalid, positive_int, positive_number
-from keras_capsules._tensors import to_numpy
-from keras_capsules.layers._capsules import pose_of
+from keras_capsules._common.arguments import invalid, positive_int, positive_number
+from keras_capsules._common.backend import to_numpy
+from keras_capsules.layers._common.capsules import pose_of
 from keras_capsules.models import CapsuleClassifier, GroupCapsuleClassifier
 from keras_capsules.plots._drawing import (
     as_rgb,

@@ -9,16 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from keras_capsules._arguments import positive_int
-from keras_capsules._labels import checked_names
-from keras_capsules._shapes import could_match
-from keras_capsules._text import printable
-from keras_capsules._types import Array
+from keras_capsules._common.arguments import positive_int
+from keras_capsules._common.labels import checked_names
+from keras_capsules._common.text import printable
+from keras_capsules._common.types import Array, could_match
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_LONGEST_LABEL = 20
+_MAX_LABEL_LENGTH = 20
 _LABEL_COLUMNS = 14
 # Matplotlib's own font has no Chinese, Japanese or Korean. These come with the usual systems.
 _FALLBACK_FONTS = (
@@ -74,9 +73,9 @@ def first_images(x: Any, count: int, model: Any) -> Array:
 def class_labels(names: Any, count: int, model: Any = None) -> list[str]:
     names = getattr(model, "class_names", None) if names is None else names
     texts = map(printable, range(count) if names is None else checked_names(names, count))
-    # Long names tend to differ at one end or the other.
-    half = _LONGEST_LABEL // 2
-    return [x if len(x) <= _LONGEST_LABEL else f"{x[:half]}…{x[1 - half :]}" for x in texts]
+    # Keep both ends of a long name, since that is where names tend to differ.
+    half = _MAX_LABEL_LENGTH // 2
+    return [x if len(x) <= _MAX_LABEL_LENGTH else f"{x[:half]}…{x[1 - half :]}" for x in texts]
 
 
 def wrapped(label: str) -> str:

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from keras_capsules._arguments import invalid
-from keras_capsules._labels import check_labels, checked_names
-from keras_capsules._types import Array
+from keras_capsules._common.arguments import invalid
+from keras_capsules._common.labels import check_labels, checked_names
+from keras_capsules._common.types import Array
 from keras_capsules.plots._drawing import as_text, class_labels, new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _PANELS_IN_A_ROW = 3
-_MOST_CLASSES_WITH_COUNTS = 20
-_MOST_TICKS = 50
+_MAX_CLASSES_WITH_COUNTS = 20
+_MAX_TICKS = 50
 
 
 def training_curves(history: Any) -> Figure:
@@ -76,11 +76,11 @@ def confusion_matrix(
     shares = counts / counts.sum(1, keepdims=True).clip(1)
     cells = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
     figure.colorbar(cells, label="share of the true class", shrink=0.7)
-    ticks = range(0, len(counts), math.ceil(len(counts) / _MOST_TICKS))
+    ticks = range(0, len(counts), math.ceil(len(counts) / _MAX_TICKS))
     shown = [labels[each] for each in ticks]
     axes.set_xticks(ticks, shown, rotation=90 if max(map(len, shown)) > 2 else 0, **as_text())
     axes.set_yticks(ticks, shown, **as_text())
-    if len(counts) <= _MOST_CLASSES_WITH_COUNTS:
+    if len(counts) <= _MAX_CLASSES_WITH_COUNTS:
         for row, column in np.argwhere(counts):
             colour = "white" if shares[row, column] > 0.5 else "black"
             text = str(counts[row, column])

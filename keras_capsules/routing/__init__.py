@@ -4,11 +4,13 @@ from keras_capsules.routing._dynamic import DynamicRouting
 from keras_capsules.routing._em import EMRouting
 from keras_capsules.routing._routing import Routing, RoutingResult
 from keras_capsules.routing._self_attention import SelfAttentionRouting
-from keras_capsules.routing._votes import Votes
+from keras_capsules.routing._votes.base import Votes
+from keras_capsules.routing._votes.gaussians import Gaussians
 
 __all__ = [
     "DynamicRouting",
     "EMRouting",
+    "Gaussians",
     "Routing",
     "RoutingResult",
     "SelfAttentionRouting",

@@ -4,12 +4,12 @@ from typing import Any
 
 from keras import ops
 
-from keras_capsules._arguments import boolean, positive_int
-from keras_capsules._saving import saveable
-from keras_capsules._types import Config
+from keras_capsules._common.arguments import boolean, positive_int
+from keras_capsules._common.saving import constructor_config, saveable
+from keras_capsules._common.types import Config
 from keras_capsules.ops import length, squash
 from keras_capsules.routing._routing import Routing, RoutingResult
-from keras_capsules.routing._votes import Votes
+from keras_capsules.routing._votes.base import Votes
 
 
 @saveable
@@ -50,10 +50,10 @@ class DynamicRouting(Routing):
         self.leaky = boolean("leaky", leaky)
         self.stop_gradient = boolean("stop_gradient", stop_gradient)
 
-    def route(self, votes: Votes) -> RoutingResult:
+    def route(self, votes: Votes, training: bool = False) -> RoutingResult:
         couplings = votes.normalize(0, leaky=self.leaky)
         poses = squash(votes.weighted_sum(couplings))
-        # Agreement is linear, so summing the poses replaces summing the larger logits.
+        # Agreement is linear in the pose, so a sum of poses can replace a larger sum of logits.
         summed_poses = poses
         for _ in range(self.iterations - 1):
             couplings = votes.normalize(votes.agreement(summed_poses), leaky=self.leaky)
@@ -64,9 +64,4 @@ class DynamicRouting(Routing):
         return RoutingResult(poses, length(poses), couplings)
 
     def get_config(self) -> Config:
-        return {
-            **super().get_config(),
-            "iterations": self.iterations,
-            "leaky": self.leaky,
-            "stop_gradient": self.stop_gradient,
-        }
+        return {**super().get_config(), **constructor_config(self)}

@@ -6,16 +6,16 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_capsules._arguments import boolean, invalid, positive_int, positive_number
-from keras_capsules._saving import saveable
-from keras_capsules._types import Config, Shape, Tensor
+from keras_capsules._common.arguments import boolean, invalid, positive_int, positive_number
+from keras_capsules._common.saving import constructor_config, saveable
+from keras_capsules._common.types import Config, Shape, Tensor
 from keras_capsules.ops._reductions import log_sigmoid
-from keras_capsules.routing._gaussians import Gaussians, mixture_of
-from keras_capsules.routing._matrix_votes import POSE_DIM
 from keras_capsules.routing._routing import Routing, RoutingResult
-from keras_capsules.routing._votes import Votes
+from keras_capsules.routing._votes.base import Votes
+from keras_capsules.routing._votes.gaussians import Gaussians
+from keras_capsules.routing._votes.matrix import POSE_DIM
 
-_LEAST_COST_VARIANCE = 1e-7
+_MIN_COST_VARIANCE = 1e-7
 
 
 @saveable
@@ -68,6 +68,7 @@ class EMRouting(Routing):
     """
 
     separate_activations = True
+    _needs_high_precision = True
 
     def __init__(
         self,
@@ -101,8 +102,9 @@ class EMRouting(Routing):
                 "`standardize_cost=True` needs `num_capsules` of at least 3, since the costs of "
                 f"fewer would be constants. Received: {votes_shape[2]}. Add background capsules."
             )
-        # Adam hardly moves so large a value, so a random one would favour some classes for good.
-        benefit = -10 * _warm_up(self.iterations) / self._sharpness(self.iterations)
+        # beta_a starts equal for all parents. Adam barely moves so large a value, so a random start
+        # would favour some classes permanently.
+        benefit = -10 * _warm_up(self.iterations) / self._inverse_temperature_at(self.iterations)
         default = keras.initializers.Constant(0.0 if self.standardize_cost else benefit)
         self.beta_a = self.add_weight(
             name="beta_a", shape=shape, initializer=self.beta_a_initializer or default
@@ -111,33 +113,27 @@ class EMRouting(Routing):
             name="beta_u", shape=shape, initializer=self.beta_u_initializer
         )
 
-    def route(self, votes: Votes) -> RoutingResult:
-        mixture = mixture_of(votes, self.variance_floor, fast_gradient=self.fast_gradient)
-        densities: Tensor = 0
+    def route(self, votes: Votes, training: bool = False) -> RoutingResult:
+        log_densities: Tensor = 0
         for step in range(1, self.iterations + 1):
-            couplings = votes.normalize(densities)
-            gaussians = mixture.fit(couplings, densities)
-            gain = ops.expand_dims(self.beta_a, 1) - self._cost(gaussians, votes)
-            logits = self._sharpness(step) * gain
+            couplings = votes.normalize(log_densities)
+            gaussians = votes.fit_gaussians(
+                couplings,
+                variance_floor=self.variance_floor,
+                logits=log_densities,
+                fast_gradient=self.fast_gradient,
+            )
+            logits = self._inverse_temperature_at(step) * (
+                self.beta_a - self._cost(gaussians, votes)
+            )
             if step < self.iterations:
-                densities = mixture.log_density(gaussians, log_sigmoid(logits))
-        poses = votes._biased(ops.swapaxes(gaussians.mean, 0, 1))
-        return RoutingResult(poses, ops.transpose(ops.sigmoid(logits)), couplings)
+                log_densities = gaussians.log_density(log_sigmoid(logits))
+        return RoutingResult(votes.add_bias(gaussians.mean), ops.sigmoid(logits), couplings)
 
     def get_config(self) -> Config:
-        return {
-            **super().get_config(),
-            "iterations": self.iterations,
-            "inverse_temperature": self.inverse_temperature,
-            "standardize_cost": self.standardize_cost,
-            "variance_floor": self.variance_floor,
-            "reference_mass": self.reference_mass,
-            "beta_a_initializer": keras.saving.serialize_keras_object(self.beta_a_initializer),
-            "beta_u_initializer": keras.saving.serialize_keras_object(self.beta_u_initializer),
-            "fast_gradient": self.fast_gradient,
-        }
+        return {**super().get_config(), **constructor_config(self)}
 
-    def _sharpness(self, step: int) -> float:
+    def _inverse_temperature_at(self, step: int) -> float:
         if isinstance(self.inverse_temperature, Sequence):
             return self.inverse_temperature[step - 1]
         return self.inverse_temperature * _warm_up(step)
@@ -146,12 +142,12 @@ class EMRouting(Routing):
         mass = gaussians.mass
         if self.reference_mass is not None:
             reference = self.reference_mass * votes.num_parents * min(1, POSE_DIM / votes.dim)
-            mass = mass * (reference / votes.num_children)
-        cost = mass * (ops.expand_dims(self.beta_u, 1) * votes.dim + gaussians.spread)
+            mass = mass * ops.reshape(reference / votes.num_children, (-1, 1))
+        cost = mass * (self.beta_u * votes.dim + gaussians.sum_log_std)
         if not self.standardize_cost:
             return cost
-        cost = cost - ops.mean(cost, 0, keepdims=True)
-        return cost * ops.rsqrt(ops.mean(cost * cost, 0, keepdims=True) + _LEAST_COST_VARIANCE)
+        cost = cost - ops.mean(cost, 1, keepdims=True)
+        return cost * ops.rsqrt(ops.mean(cost * cost, 1, keepdims=True) + _MIN_COST_VARIANCE)
 
 
 def _warm_up(step: int) -> float:

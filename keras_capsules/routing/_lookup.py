@@ -2,8 +2,8 @@
 
 import keras
 
-from keras_capsules._arguments import invalid
-from keras_capsules._types import Config
+from keras_capsules._common.arguments import invalid
+from keras_capsules._common.types import Config
 from keras_capsules.routing._dynamic import DynamicRouting
 from keras_capsules.routing._em import EMRouting
 from keras_capsules.routing._routing import Routing
@@ -15,7 +15,7 @@ _BY_NAME = {"dynamic": DynamicRouting, "em": EMRouting, "self_attention": SelfAt
 def new_routing(
     routing: str | Routing | Config, dtype: keras.DTypePolicy, argument: str = "routing"
 ) -> Routing:
-    """Returns an unbuilt copy of `routing` with the dtype policy of its host."""
+    """Returns an unbuilt copy of `routing` with the given dtype policy."""
     if isinstance(routing, dict) and "class_name" in routing:
         routing = keras.saving.deserialize_keras_object(routing)
     elif isinstance(routing, str) and routing in _BY_NAME:

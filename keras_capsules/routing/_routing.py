@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 
 import keras
 
-from keras_capsules._types import Shape, Tensor
-from keras_capsules.ops._precision import wide_dtype
-from keras_capsules.routing._votes import Votes
+from keras_capsules._common.types import Shape, Tensor
+from keras_capsules.ops._precision import at_least_float32
+from keras_capsules.routing._votes.base import Votes
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,8 @@ class RoutingResult:
         poses: `(batch, parents, dim)`.
         activations: `(batch, parents)`, how strongly each parent is present.
         couplings: The share of each child that went to each parent in the last pass.
-            A `Routing` gives links; `layer.route` gives `(batch, children, parents)`.
+            A `Routing` gives links, or a function without arguments that returns them. Only
+            `layer.route` calls that function, and it gives `(batch, children, parents)`.
 
     The `route` of a convolutional layer adds its output grid after the batch axis.
     """
@@ -67,8 +68,11 @@ class Routing(keras.layers.Layer):
         number may then vary.
         """
 
-    def route(self, votes: Votes) -> RoutingResult:
-        """Returns the parents that `votes` agree on."""
+    def route(self, votes: Votes, training: bool = False) -> RoutingResult:
+        """Returns the parents that `votes` agree on.
+
+        As in a Keras layer's `call`, a subclass may leave out `training` if it has no use for it.
+        """
         raise NotImplementedError(
             f"{type(self).__name__} must implement `route(self, votes)` and return a "
             "`RoutingResult`. For a ready algorithm, use `DynamicRouting`."
@@ -76,5 +80,5 @@ class Routing(keras.layers.Layer):
 
     def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
         """Adds a weight that, like the votes, has at least float32, whatever the dtype policy."""
-        defaults = {"autocast": False, "dtype": wide_dtype(self.variable_dtype)}
+        defaults = {"autocast": False, "dtype": at_least_float32(self.variable_dtype)}
         return super().add_weight(*args, **{**defaults, **kwargs})

@@ -2,12 +2,12 @@
 
 import math
 
-from keras_capsules._saving import saveable
-from keras_capsules._types import Shape
+from keras_capsules._common.saving import saveable
+from keras_capsules._common.types import Shape
 from keras_capsules.ops import exponential_squash, length
 from keras_capsules.ops._vectors import safe_to_multiply
 from keras_capsules.routing._routing import Routing, RoutingResult
-from keras_capsules.routing._votes import Votes
+from keras_capsules.routing._votes.base import Votes
 
 
 @saveable
@@ -46,7 +46,7 @@ class SelfAttentionRouting(Routing):
             name="prior", shape=(children or 1, parents), initializer="zeros"
         )
 
-    def route(self, votes: Votes) -> RoutingResult:
+    def route(self, votes: Votes, training: bool = False) -> RoutingResult:
         consensus = safe_to_multiply(votes.sum() * (1 / math.sqrt(votes.dim)))
         couplings = votes.normalize(votes.agreement(consensus))
         poses = exponential_squash(votes.weighted_sum(couplings + votes.pack(self.prior)))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import keras_capsules as kc
-from tests.datasets.images import smooth_images, write_classes
+from tests.datasets.images.samples import smooth_images, write_classes
 from tests.models.tiny import X, Y, tiny_classifier, weights_after_fit
 from tests.support import ROOT, assert_close, only_on, run_python
 

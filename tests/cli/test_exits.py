@@ -7,8 +7,10 @@ import keras
 import numpy as np
 import pytest
 
-from keras_capsules import _memory, cli
-from keras_capsules._files import replacing
+import keras_capsules as kc
+from keras_capsules import cli
+from keras_capsules._common import memory
+from keras_capsules._common.files import replacing
 from keras_capsules.cli import _train
 from tests.cli.commands import train
 from tests.support import needs_tensorflow, run_python
@@ -60,6 +62,7 @@ def launched(body, status):
     return run_python("-c", AROUND.format(body), "train", status=status)
 
 
+@pytest.mark.release
 def test_a_package_whose_name_ends_like_ours_keeps_its_arguments(tmp_path):
     (package := tmp_path / "demo_keras_capsules").mkdir()
     (package / "__init__.py").write_text("import keras_capsules")
@@ -106,6 +109,7 @@ def test_lack_of_memory_while_importing():
     assert (printed.count("\n"), "Ran out of memory" in printed) == (1, True)
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("allocate", [np.zeros, keras.ops.ones])
 def test_lack_of_memory_is_one_line(allocate, monkeypatch, capsys):
     monkeypatch.setitem(cli._COMMANDS, "train", lambda _: np.asarray(allocate((2**25, 2**25))))
@@ -116,7 +120,7 @@ def test_lack_of_memory_is_one_line(allocate, monkeypatch, capsys):
 @pytest.mark.parametrize("kind", [resource.RLIMIT_AS, resource.RLIMIT_DATA])
 def test_the_limits_of_ulimit_count(kind, monkeypatch):
     monkeypatch.setattr(resource, "getrlimit", lambda x: (10**9 if x == kind else -1, -1))
-    assert _memory.shortfall(2e9) == "at least 2.0 GB of memory, and the limit here is 1.0 GB"
+    assert memory.memory_shortage(2e9) == "at least 2.0 GB of memory, and the limit here is 1.0 GB"
 
 
 @pytest.fixture
@@ -156,3 +160,12 @@ def test_resuming_after_the_data_changed(folder, one_epoch, rng, capsys):
     assert "the data changed since it began" in capsys.readouterr().err
     train("--data", "d.npz")
     assert "Not resuming 'runs/1', which has other training data" in capsys.readouterr().out
+
+
+def test_messages_name_flags_and_leave_the_users_text_alone(tmp_path, capsys):
+    assert train("--data", tmp_path / "`batch_size` quantization=") == 1
+    message = capsys.readouterr().err
+    assert "--data must be" in message
+    assert "`batch_size` quantization=" in message
+    with pytest.raises(ValueError, match="`name_or_path` must be"):
+        kc.datasets.load(tmp_path / "missing")

@@ -43,6 +43,7 @@ def test_what_the_labels_confirm_is_stored(save, capsys):
     assert "accuracy: Keras 9" in capsys.readouterr().out
 
 
+@pytest.mark.release
 def test_rescaling_inside_the_model(save, tmp_path, capsys):
     save(keras.layers.Rescaling(1 / 255))
     assert export() == 1
@@ -57,6 +58,7 @@ def test_rescaling_inside_the_model(save, tmp_path, capsys):
     assert len(caught) == 2
 
 
+@pytest.mark.release
 def test_folders_that_keras_sorts_as_text(save, capsys):
     save(names=AS_KERAS_SORTS)
     assert export() == 1
@@ -81,6 +83,7 @@ def test_a_top_class_that_is_right_on_any_scale_confirms_none(save, digits):
     assert stored() == (None, list("abcdefghij"))
 
 
+@pytest.mark.release
 def test_an_offset_alone_states_the_default_scale(save):
     save(keras.layers.Rescaling(1, 0.5))
     assert export("--input-offset", -0.5) == 0
@@ -105,6 +108,7 @@ def test_without_usable_labels_nothing_is_guessed(save):
     assert stored() == (None, None)
 
 
+@pytest.mark.release
 def test_training_is_as_loud_as_python_about_a_poor_file(folder, monkeypatch):
     """Calibration on dimmed images ruins the file, and leaves the model's accuracy intact."""
 

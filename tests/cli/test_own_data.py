@@ -20,9 +20,9 @@ import numpy as np
 import pytest
 
 import keras_capsules as kc
-from keras_capsules import _memory
+from keras_capsules._common import memory
 from tests.cli.commands import command, train
-from tests.datasets.images import smooth_images, write_classes
+from tests.datasets.images.samples import smooth_images, write_classes
 from tests.support import ROOT, run_python
 
 # In the order that they are numbered.
@@ -193,7 +193,7 @@ def test_bad_input_ends_in_one_line(output, home, arguments, message):
 def test_routing_that_cannot_fit_is_refused(output, monkeypatch):
     with pytest.raises(ValueError, match="Shrink the images or the grid"):
         kc.CapsuleLayer(1000, 16)(keras.Input((2000, 2000, 32, 8)))
-    monkeypatch.setattr(_memory, "total_bytes", lambda: 1e8)
+    monkeypatch.setattr(memory, "total_bytes", lambda: 1e8)
     flags = ["--model", "capsnet", "--image-size", 24, "--epochs", 1]
     assert "Lower --image-size or --batch-size" in output("train", *flags, status=1).err
 

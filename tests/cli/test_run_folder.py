@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from keras_capsules import distribute
-from keras_capsules._files import replacing
+from keras_capsules._common.files import replacing
 from keras_capsules.cli._run_folder import run_folder
 
 SETTINGS = {"data_checksum": "0", "batch_size": 64}

@@ -10,7 +10,7 @@ import pytest
 import _keras_capsules_launcher as launcher
 import keras_capsules as kc
 from keras_capsules.cli import _recipe, _results, _train
-from keras_capsules.export import _modes
+from keras_capsules.export._conversion.convert import MODES
 from tests.cli.commands import command, train
 from tests.support import assert_close, needs_tensorflow, run_python, to_numpy
 
@@ -94,6 +94,7 @@ def test_every_offered_model_trains(folder, name, monkeypatch):
     assert len(results["history"]["loss"]) == epochs
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     "name", ["compact_cnn", pytest.param("compact_capsnet", marks=pytest.mark.release)]
 )
@@ -149,6 +150,7 @@ def test_flags_that_do_not_go_together(flags, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.release
 def test_a_failed_export_keeps_the_trained_model(folder, monkeypatch, capsys):
     def fail(*args, **kwargs):
         raise kc.export.ExportError("no integer form")
@@ -211,6 +213,6 @@ def test_version():
 
 def test_the_launchers_choices_are_the_librarys():
     """It cannot import them, since that would load Keras."""
-    assert tuple(each or "float32" for each in _modes.MODES) == launcher.MODES
+    assert tuple(each or "float32" for each in MODES) == launcher.MODES
     assert tuple(_recipe.RECIPES) == launcher.RECIPES
     assert tuple(_recipe.RECIPES["quick"]) == launcher.MODELS

@@ -28,8 +28,7 @@ import numpy as np
 from keras import ops
 
 import keras_capsules as kc
-from keras_capsules._devices import device_kind
-from keras_capsules._tensors import to_numpy
+from keras_capsules._common.backend import device_kind, to_numpy
 from tests.conformance import training
 from tests.conformance.table import CASES, Case, Values
 from tests.distribute.families import FAMILIES
@@ -68,8 +67,10 @@ ROWS = [
     *CASES,
     *(Case(Function, Values((3, 5)), {"name": x}, x) for x in [*GROUPS, *kc.losses.__all__]),
 ]
-# One for each way of computing a loss. `--quick` trains these alone.
-QUICK_TO_TRAIN = ["CapsuleClassifier", "ConstellationAutoencoder", "VisualTextualSegmenter"]
+# `--quick` checks one layer of each family, and trains one model.
+QUICK_ROWS = {"CapsuleLayer", "DeepCapsConv", "MatrixConvCapsule2D", "GroupConvCapsule2D"}
+QUICK_ROWS |= {"ObjectCapsuleDecoder", "Function-MarginLoss"}
+QUICK_TO_TRAIN = ["CapsuleClassifier"]
 
 
 def weighted_total(outputs):
@@ -143,6 +144,7 @@ def check(case, path):
     outputs, gradients = step(x)
     assert_close(outputs + gradients, np.load(path.with_suffix(".npz")).values())
     assert_as_promised(outputs, model, case)
+    assert not gradients or any(np.any(each) for each in gradients)
     for scale in (0, 1e30):
         assert_finite(step(case.sample(3, scale)))
     last_alone, _ = step(keras.tree.map_structure(lambda each: each[[2, 2, 2]], x))
@@ -165,7 +167,7 @@ def rows_to_run(arguments):
     """Yields each row's name, and a function that records or checks it."""
     command, folder = arguments.command, arguments.folder
     for case in ROWS if command != "return" else []:
-        if not (arguments.quick and case.make.__name__ in kc.models.__all__):
+        if case.id in QUICK_ROWS or not arguments.quick:
             run = record if command == "record" else check
             yield case.id, functools.partial(run, case, folder / case.id)
     run = {"record": training.record, "check": training.check, "return": training.check_return}
@@ -177,7 +179,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("command", choices=["record", "check", "return"])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--quick", action="store_true", help="leave out most whole models")
+    parser.add_argument("--quick", action="store_true", help="check a sample of the rows")
     parser.add_argument("--only", default="", metavar="TEXT", help="that a row's name must hold")
     parser.add_argument("--part", nargs=2, type=int, default=(1, 1), metavar=("K", "OF_N"))
     arguments = parser.parse_args()

@@ -556,9 +556,10 @@ CASES = [
 ]
 
 NOT_CASES = {
-    "compact_cnn": "a baseline of stock layers; tests/models/test_objects.py checks its size",
+    "compact_cnn": "a baseline of stock layers; test_overlapping_objects.py checks its size",
     "StackedPreset": "a dataclass",
-    "stacked_preset": "gives a dataclass; tests/stacked/test_model.py trains each",
+    "stacked_preset": "gives a dataclass; tests/models/stacked trains each",
+    "Gaussians": "what `Votes` gives; tests/routing/test_votes.py checks it",
     "Routing": "abstract; tests/routing/test_custom.py checks a subclass",
     "RoutingResult": "a dataclass",
     "Votes": "abstract; tests/routing/test_votes.py checks every form",

@@ -2,25 +2,40 @@ import dataclasses
 import json
 
 import keras
-import numpy as np
 import pytest
 
 import keras_capsules as kc
-from keras_capsules.export._float_routing import has_delicate_routing
+from keras_capsules._common.export_hooks import needs_high_precision
+from keras_capsules.export._conversion.model_copy import all_layers
 from tests.conformance.table import CASES, NOT_CASES, Fresh
-from tests.support import assert_close, outputs_and_gradients, slow, tf, to_numpy
+from tests.support import (
+    assert_close,
+    assert_finite_and_learning,
+    joined,
+    outputs_and_gradients,
+    slow,
+    tf,
+    to_numpy,
+)
 
 # Normalising a short mean of poses magnifies float32's rounding, which differs by processor.
 ROUNDING = 1e-4
+# The default run gives these checks to one rank of each implementation.
+COSTLY = {"test_xla", "test_tflite", "test_batch_of_one_and_short_last_batch"}
 
 
-@pytest.fixture(
-    params=[slow(each) if each.is_slow else each for each in CASES], ids=lambda case: case.id
-)
-def case(request):
-    if reason := request.param.exempt.get(request.function.__name__):
-        pytest.skip(reason)
-    return request.param
+def pytest_generate_tests(metafunc):
+    check = metafunc.function.__name__
+
+    def marked(case):
+        is_slow = case.is_slow or (check in COSTLY and case.make.__name__.endswith(("1D", "3D")))
+        marks = [pytest.mark.release] if is_slow else []
+        if reason := case.exempt.get(check):
+            marks.append(pytest.mark.skip(reason))
+        return pytest.param(case, marks=marks, id=case.id)
+
+    if "case" in metafunc.fixturenames:
+        metafunc.parametrize("case", [marked(case) for case in CASES])
 
 
 def rows(structure, selection):
@@ -119,9 +134,16 @@ def test_batch_of_one_and_short_last_batch(case):
 def test_finite_on_zero_and_huge_input(case, policy, huge):
     keras.config.set_dtype_policy(policy)
     model = case.model()
-    for scale in (0, 1e4, huge):
-        results = outputs_and_gradients(model, case.sample(2, scale), model.trainable_weights)
-        assert all(np.isfinite(each).all() for each in keras.tree.flatten(to_numpy(results)))
+    x = joined(*(case.sample(2, scale) for scale in (0, 1e4, huge, 1)))
+    outputs, gradients = outputs_and_gradients(model, x, model.trainable_weights)
+    assert_finite_and_learning((outputs, gradients))
+    # A whole model's decoder, and a few biases ahead of a softmax, rightly get no gradient here.
+    by_weight = gradients[len(gradients) - len(model.trainable_weights) :]
+    kernels = [
+        x for w, x in zip(model.trainable_weights, by_weight, strict=True) if "kernel" in w.name
+    ]
+    if case.make.__name__ in kc.layers.__all__:
+        assert all(to_numpy(each).any() for each in kernels)
 
 
 @pytest.mark.parametrize(
@@ -178,8 +200,8 @@ def test_integer_tflite(case, quantization, tmp_path):
         calibration_data=case.sample(20),
         min_agreement=0,
     )
-    is_delicate = has_delicate_routing(model)
-    assert report.mean_error < (0.05 if is_delicate and quantization == "int8" else 0.02)
+    is_sensitive = any(map(needs_high_precision, all_layers(model)))
+    assert report.mean_error < (0.05 if is_sensitive and quantization == "int8" else 0.02)
     assert not report.float_ops
 
 

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 
-from keras_capsules import _forms
+from keras_capsules._common import forms
 from tests.conformance.table import CASES
 from tests.distribute.families import FAMILIES, WHOLLY_IN_FLOAT32, compiled, data, families
 from tests.support import (
@@ -25,8 +25,9 @@ def flat_weights(model):
     return np.concatenate([each.numpy().ravel() for each in model.trainable_weights])
 
 
+@pytest.mark.release
 @only_on("tensorflow")
-@pytest.mark.parametrize("name", families("CapsuleClassifier"))
+@pytest.mark.parametrize("name", FAMILIES)
 def test_the_whole_step_compiles_in_bfloat16(name):
     keras.config.set_dtype_policy("mixed_bfloat16")
     plain = compiled(name)
@@ -34,7 +35,7 @@ def test_the_whole_step_compiles_in_bfloat16(name):
     x, y = data(name, 6)
     batch = tf.nest.map_structure(tf.constant, (x,) if y is None else (x, y))
     step = tf.function(model.train_step, jit_compile=True)
-    with _forms.use_form(_forms.ACCELERATOR):
+    with forms.use_form(device="accelerator"):
         expected, logs = tf.function(plain.train_step)(batch), step(batch)
         hlo = step.experimental_get_compiler_ir(batch)("hlo")
     assert ("bf16[" in hlo) != (name in WHOLLY_IN_FLOAT32)
@@ -46,8 +47,9 @@ def test_the_whole_step_compiles_in_bfloat16(name):
 
 
 @only_on("tensorflow")
-@pytest.mark.parametrize("names", [["CapsuleClassifier"], slow(list(FAMILIES))], ids=["one", "all"])
-def test_the_whole_step_traces_under_the_real_tpu_strategy(names):
+@pytest.mark.release
+def test_the_whole_step_traces_under_the_real_tpu_strategy():
+    names = list(FAMILIES)
     output = run_python("-m", "tests.distribute.tpu_trace", *names, env={"TPU_NAME": ""}).stdout
     found = json.loads(output.splitlines()[-1])
     assert list(found) == names
@@ -67,8 +69,8 @@ def test_the_whole_step_traces_under_the_real_tpu_strategy(names):
 )
 def test_both_forms_agree(case):
     model, results = case.model(), []
-    for form in (_forms.CPU, _forms.ACCELERATOR):
-        with _forms.use_form(form):
+    for device in ("cpu", "accelerator"):
+        with forms.use_form(device=device):
             results.append(outputs_and_gradients(model, case.sample(3), model.trainable_weights))
     assert_close(*results, atol=1e-4)
 
@@ -76,12 +78,12 @@ def test_both_forms_agree(case):
 @pytest.mark.parametrize("device", ["cpu", "gpu", "tpu"])
 def test_the_devices_choose_the_form(device, monkeypatch):
     if BACKEND == "torch":
-        monkeypatch.setattr(_forms, "device_kind", lambda: device)
+        monkeypatch.setattr(forms, "device_kind", lambda: device)
     monkeypatch.setattr(keras.distribution, "list_devices", lambda: ["cpu:0", f"{device}:0"])
-    assert _forms.current_form().cache_blocks == (device == "cpu" and BACKEND != "jax")
+    assert forms.current_form().uses_cache_blocks == (device == "cpu" and BACKEND != "jax")
 
 
-@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+@pytest.mark.parametrize("policy", [slow("mixed_float16"), "mixed_bfloat16"])
 @pytest.mark.parametrize("name", families("CapsuleClassifier"))
 def test_mixed_precision_learns_as_float32_does(name, policy):
     full = compiled(name, keras.optimizers.Adam(0.01))

@@ -8,7 +8,7 @@ import keras_capsules as kc
 from keras_capsules.distribute._workers import strategy_of
 from tests.distribute.families import compiled, data, families
 from tests.models.tiny import X, Y, tiny_classifier, weights_after_fit
-from tests.support import assert_close, slow
+from tests.support import assert_close
 
 
 def assert_same_logs(found, expected):
@@ -38,8 +38,9 @@ def test_weights_and_logs_match(name, two_replicas):
     assert_same_logs(*histories)
 
 
-@pytest.mark.parametrize("decoder", [False, slow(True)])
-@pytest.mark.parametrize("clipping", [{}, slow({"clipnorm": 0.01}), slow({"clipvalue": 0.001})])
+@pytest.mark.release
+@pytest.mark.parametrize("decoder", [False, True])
+@pytest.mark.parametrize("clipping", [{}, {"clipnorm": 0.01}, {"clipvalue": 0.001}])
 def test_sample_weights_clipping_and_an_empty_replica(decoder, clipping, two_replicas):
     def new():
         return tiny_classifier(decoder, keras.optimizers.SGD(0.5, **clipping))
@@ -53,6 +54,7 @@ def test_sample_weights_clipping_and_an_empty_replica(decoder, clipping, two_rep
     assert_same_logs(mirrored.history.history, single.history.history)
 
 
+@pytest.mark.release
 def test_an_overflow_on_one_replica_skips_the_step_on_both(two_replicas):
     keras.config.set_dtype_policy("mixed_float16")
     with two_replicas.scope():
@@ -63,6 +65,7 @@ def test_an_overflow_on_one_replica_skips_the_step_on_both(two_replicas):
     assert float(model.optimizer.dynamic_scale.numpy()) == model.optimizer.initial_scale / 2
 
 
+@pytest.mark.release
 def test_a_stock_model_takes_bytes_and_an_odd_first_batch(two_replicas):
     with two_replicas.scope():
         layers = [keras.layers.Rescaling(1 / 255), keras.layers.Reshape((4, 4))]

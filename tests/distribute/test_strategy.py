@@ -4,7 +4,8 @@ from unittest import mock
 import pytest
 
 import _keras_capsules_launcher as launcher
-from keras_capsules.distribute import _flags, _strategy, get_strategy
+from keras_capsules._common.arguments import _flags
+from keras_capsules.distribute import _strategy, get_strategy
 from tests.support import tf
 
 MIRRORED = "keras_capsules.distribute._mirrored"

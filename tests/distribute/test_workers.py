@@ -9,12 +9,13 @@ from tests.distribute.cluster import workers
 from tests.distribute.families import FAMILIES
 from tests.distribute.test_replicas import assert_same_logs
 from tests.distribute.worker import outcome
-from tests.support import assert_close, only_on, slow
+from tests.support import assert_close, only_on
 
 
+@pytest.mark.release
 @only_on("tensorflow", "jax")
-@pytest.mark.parametrize("names", [["CapsuleClassifier"], slow(list(FAMILIES))], ids=["one", "all"])
-def test_two_workers_train_as_one_device(names, tmp_path):
+def test_two_workers_train_as_one_device(tmp_path):
+    names = list(FAMILIES)
     folders = tmp_path / "chief", tmp_path / "other"
     with workers(["-m", "tests.distribute.worker", *names], *folders) as (chief, other):
         expected = {name: outcome(name, kc.distribute.get_strategy()) for name in names}

@@ -79,7 +79,7 @@ def test_half_precision_weights(path):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (None, r"given when quantization=.*x_train\[:200\]"),
+        (None, r"given when `quantization=.*x_train\[:200\]"),
         (X[:0], "at least one sample"),
         ((each for each in []), "at least one sample"),
         (X[0], r"shape \(samples, 4, 3\)\. Received: shape \(4, 3\).*x\[None\]"),

@@ -92,3 +92,23 @@ def test_dynamic_batch(trained_model, digits, tmp_path, quantization, atol):
         x = digits.x_test[:count]
         assert_close(runner.predict(x), trained_model(x), atol)
     assert runner.predict(digits.x_test[:0]).shape == (0, 10)
+
+
+def test_the_users_model_is_never_changed_during_export(tmp_path):
+    keras.config.set_dtype_policy("mixed_float16")
+    states = []
+
+    class Watcher(keras.Layer):
+        def call(self, x):
+            states.append([(each.compute_dtype, "call" in vars(each)) for each in watched])
+            return x
+
+    watched = [keras.layers.Conv3D(8, 2), keras.layers.Reshape((-1, 4)), kc.CapsuleLayer(3, 4)]
+    model = keras.Sequential([keras.Input((3, 3, 3, 1)), *watched, Watcher()])
+    x = np.random.default_rng(0).random((20, 3, 3, 3, 1), "float32")
+    options = {"quantization": "int8", "calibration_data": x, "float_routing": True}
+    states.clear()
+    report = kc.export.to_tflite(model, tmp_path / "model.tflite", **options)
+    assert ("CONV_2D" in report.ops, report.float_layers) == (True, (watched[2].name,))
+    assert len(states) >= 2
+    assert all(each == [("float16", False)] * 3 for each in states)

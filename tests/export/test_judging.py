@@ -7,7 +7,8 @@ from keras import layers
 
 import keras_capsules as kc
 from keras_capsules.export import ExportError, ExportWarning, TFLiteModel, to_tflite
-from keras_capsules.export._compare import relative_error
+from keras_capsules.export._verification.compare import relative_error
+from tests.support import slow
 
 Z = np.random.default_rng(0).standard_normal((1000, 4)).astype("float32")
 
@@ -176,7 +177,7 @@ def labelled(digits):
     return {"x": digits.x_test, "verification_labels": digits.y_test}
 
 
-@pytest.mark.parametrize("form", ["numbers", "column", "one_hot", "names"])
+@pytest.mark.parametrize("form", [slow("numbers"), slow("column"), "one_hot", "names"])
 def test_labels_give_both_accuracies(trained_model, digits, export, form):
     names, y = np.array(list("abcdefghij")), digits.y_test
     labels = {"numbers": y, "column": y[:, None], "one_hot": np.eye(10)[y], "names": names[y]}[form]

@@ -38,6 +38,7 @@ def run(trained_model, tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.release
 @needs_tensorflow
 def test_convert_then_infer_without_tensorflow(run, digits):
     arguments = [".", "--quantization", "int8", "--data", "digits", "--c-header", "model.h"]

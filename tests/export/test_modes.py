@@ -78,6 +78,7 @@ def test_layer_options_in_integer_files(rng, tmp_path, quantization, options):
     assert report.agreement is None
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("policy", "quantization"), [("mixed_float16", "int8"), ("mixed_bfloat16", None)]
 )

@@ -6,8 +6,8 @@ import pytest
 
 import keras_capsules as kc
 from keras_capsules.export import ExportError, TFLiteModel, to_tflite
-from keras_capsules.export._compare import mask_overlap
-from tests.video.samples import segmenter
+from keras_capsules.export._verification.compare import mask_overlap
+from tests.models.video.samples import segmenter
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import pytest
 
 import keras_capsules as kc
 from keras_capsules.export import Pruning, quantization_aware, to_tflite
-from tests.support import BACKEND, assert_close, only_on, run_python
+from tests.support import BACKEND, assert_close, only_on, run_python, to_numpy
 
 X = np.random.default_rng(0).normal(size=(40, 6, 6, 2)).astype("float32")
 Y = np.arange(40) % 3
@@ -30,6 +30,7 @@ def zero_shares(model):
     return [np.mean(each.kernel.numpy() == 0) for each in model.layers[:3]]
 
 
+@pytest.mark.release
 @only_on("tensorflow")
 def test_schedules_of_the_real_package():
     script = """
@@ -120,6 +121,7 @@ def test_kernels_are_rounded_by_output_channel():
         assert_close(model(np.array([[0.0, 1.0]])), np.array([[1, 0.02]]))
 
 
+@pytest.mark.release
 def test_every_weight_learns_through_the_rounding():
     model = small(keras.optimizers.Adam(0.01))
     before = model.get_weights()
@@ -127,3 +129,16 @@ def test_every_weight_learns_through_the_rounding():
         losses = model.fit(X, Y, epochs=10, verbose=0).history["loss"]
     assert losses[-1] < losses[0] / 2
     assert all(np.any(old != new) for old, new in zip(before, model.get_weights(), strict=True))
+
+
+def test_capsule_layers_round_without_being_changed():
+    primary, routed = small().layers[1:3]
+    model = keras.Sequential([keras.Input((5, 5, 10)), primary, routed])
+    x = np.random.default_rng(0).normal(size=(4, 5, 5, 10)).astype("float32")
+    exact, other = model(x), small()
+    others_exact = other(X)
+    before = [dict(vars(each)) for each in (primary, routed, routed.routing)]
+    with quantization_aware(model):
+        assert 1e-4 < np.abs(to_numpy(model(x) - exact)).max() < 0.05
+        assert [vars(each) for each in (primary, routed, routed.routing)] == before
+        assert_close(other(X), others_exact, atol=0)

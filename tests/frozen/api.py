@@ -14,7 +14,7 @@ from keras_capsules.cli._recipe import RECIPES
 
 SNAPSHOT = Path(__file__).with_name("api.txt")
 # Users get these from the library, and never make one.
-_NO_CONSTRUCTOR = {"ImageFiles", "SentenceClips", "Votes"}
+_NO_CONSTRUCTOR = {"Gaussians", "ImageFiles", "SentenceClips", "Votes"}
 
 
 def current():

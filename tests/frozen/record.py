@@ -17,6 +17,7 @@ import numpy as np
 import keras_capsules as kc
 from tests.cli.commands import train
 from tests.frozen import api
+from tests.frozen import outputs as command_outputs
 from tests.frozen.saved import DESCRIPTION, FILES, ROWS, TRAIN, outputs, tiny_command, trained_once
 
 
@@ -29,6 +30,14 @@ def record_api():
     # The sort is stable, so a name's newest signature stays last.
     in_order = sorted(lines, key=lambda line: line.partition("(")[0])
     api.SNAPSHOT.write_text("".join(f"{line}\n" for line in in_order), "utf-8")
+
+
+def record_output_keys():
+    with tempfile.TemporaryDirectory() as folder:
+        now = command_outputs.current(Path(folder))
+    if gone := [each for each in command_outputs.recorded() if each not in now]:
+        sys.exit(f"Released keys are gone: {gone}")
+    command_outputs.SNAPSHOT.write_text("".join(f"{line}\n" for line in now), "utf-8")
 
 
 def record_model(name, path):
@@ -74,3 +83,4 @@ if __name__ == "__main__":
     if not (path := FILES / "run-format-1").exists():
         check_keras_is_the_oldest()
         record_runs(path)
+    record_output_keys()

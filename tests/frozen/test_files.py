@@ -13,10 +13,11 @@ from tests.cli.commands import command, train
 from tests.distribute.families import FAMILIES, data
 from tests.frozen.api import documented_attributes
 from tests.frozen.saved import DESCRIPTION, FILES, ROWS, TRAIN, outputs, tiny_command
-from tests.support import BACKEND, assert_close
+from tests.support import BACKEND, assert_close, slow
 
 SAVED = sorted(each.stem for each in FILES.glob("*.keras"))
 WEIGHT_SUMS = json.loads((FILES / "weight-sums.json").read_text())
+LOSSES = json.loads((FILES / "losses.json").read_text())
 RUNS = sorted(FILES.glob("run-format-*"))
 
 
@@ -79,6 +80,16 @@ def test_training_goes_on(name):
     model = keras.saving.load_model(FILES / f"{name}.keras")
     assert np.isfinite(model.train_on_batch(*data(name, 4), return_dict=True)["loss"])
     assert int(model.optimizer.iterations.numpy()) == 2
+
+
+@pytest.mark.parametrize("name", [x if x == "compact_capsnet" else slow(x) for x in LOSSES])
+def test_the_loss_is_the_releases_and_training_lowers_it(name):
+    model, batch = keras.saving.load_model(FILES / f"{name}.keras"), data(name, 4)
+    loss = model.test_on_batch(*batch, return_dict=True)["loss"]
+    assert loss == pytest.approx(LOSSES[name], rel=1e-4)
+    # Noise and dropout vary from step to step, so this compares averages.
+    steps = [model.train_on_batch(*batch, return_dict=True)["loss"] for _ in range(100)]
+    assert np.mean(steps[-20:]) < np.mean(steps[:20])
 
 
 @pytest.mark.parametrize("runs", RUNS, ids=lambda path: path.name)

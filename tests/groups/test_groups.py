@@ -5,7 +5,7 @@ from scipy.spatial.transform import Rotation
 
 from keras_capsules.groups import SO2, SO3, Product, Translation
 from tests.groups.samples import GROUPS, assert_same_elements, elements
-from tests.support import assert_close, outputs_and_gradients
+from tests.support import assert_close, assert_finite_and_learning, outputs_and_gradients
 
 each_group = pytest.mark.parametrize("group", GROUPS, ids=repr)
 each_seed = given(rng=strategies.integers(0, 2**32 - 1).map(np.random.default_rng))
@@ -48,11 +48,13 @@ def test_the_mean_is_an_element_that_moves_with_the_others_in_any_order(group, r
 def test_degenerate_means_and_distances_have_finite_gradients(group, weight):
     def run(x):
         p = group.from_parameters(x[0])
-        return group.distance(group.mean(p, x[1]), p[0])
+        return group.distance(group.mean(p, x[1]), p[:, 0])
 
-    inputs = [np.zeros((3, group.num_parameters), "float32"), np.full(3, weight, "float32")]
-    value, gradients = outputs_and_gradients(run, inputs)
-    assert all(np.isfinite(each).all() for each in [value, *gradients])
+    # The second sample is an ordinary one, whose gradient the first must not spoil.
+    parameters = np.zeros((2, 3, group.num_parameters), "float32")
+    parameters[1] = np.random.default_rng(0).normal(size=parameters.shape[1:])
+    weights = np.array([[weight] * 3, [0.2, 0.5, 1]], "float32")
+    assert_finite_and_learning(outputs_and_gradients(run, [parameters, weights]))
 
 
 def test_angles_are_not_averaged_and_opposites_leave_no_pose():

@@ -85,6 +85,7 @@ def test_each_capsule_starts_at_the_scale_of_a_dense_layer(count):
     np.testing.assert_allclose(found, np.sqrt(2 / fans), rtol=0.06)
 
 
+@pytest.mark.release
 def test_trains_resumes_and_exports_its_encoder(digits, tmp_path):
     model, pairs = TransformingAutoencoder((8, 8, 1)), kc.datasets.shifted_pairs(digits.x_train)
     model.compile(keras.optimizers.Adam(0.01))

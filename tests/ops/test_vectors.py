@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from keras_capsules import _forms
+from keras_capsules._common.forms import use_form
 from keras_capsules.ops import exponential_squash, length, squash
 from tests import reference
 from tests.support import assert_close, needs_float64, outputs_and_gradients, to_numpy
@@ -15,7 +15,6 @@ vectors = arrays(
     array_shapes(min_dims=2, max_dims=3),
     elements=st.floats(-1e4, 1e4, width=32, allow_subnormal=False),
 )
-FORMS = [_forms.CPU, _forms.FLOAT_FILE, _forms.INTEGER_FILE]
 
 
 def test_check_values():
@@ -52,11 +51,11 @@ def test_one_capsule_changes_no_other(rng):
     assert np.argwhere(differs).tolist() == [[1, 2]]
 
 
-@pytest.mark.parametrize("form", FORMS, ids=lambda form: form.norms)
+@pytest.mark.parametrize("file", [None, "float", "integer"])
 @pytest.mark.parametrize("axis", [1, -1, -2])
-def test_every_form_gives_the_same_values(rng, form, axis):
+def test_every_form_gives_the_same_values(rng, file, axis):
     x = rng.standard_normal((2, 3, 4, 5)).astype("float32")
-    with _forms.use_form(form):
+    with use_form(file=file):
         assert_close(squash(x, axis), np.apply_along_axis(reference.squash, axis, x))
         assert_close(length(x, axis), np.linalg.norm(x, axis=axis))
         expected = np.apply_along_axis(reference.exponential_squash, axis, x)
@@ -74,11 +73,12 @@ def test_every_form_gives_the_same_values(rng, form, axis):
     ],
 )
 def test_finite_from_zero_to_huge_in_the_same_dtype(function, dtype, size):
-    x = keras.ops.cast(np.array([[0, 0], [1e-30, 0], [size, -size]]), dtype)
+    x = keras.ops.cast(np.array([[0, 0], [1e-30, 0], [size, -size], [0.3, 0.4]]), dtype)
     outputs, gradients = outputs_and_gradients(function, x)
     assert outputs.dtype == x.dtype
     assert np.isfinite(to_numpy(outputs)).all()
     assert np.isfinite(to_numpy(gradients)).all()
+    assert to_numpy(gradients)[0][-1].all()
 
 
 def test_vectors_too_long_to_square_keep_direction_and_length():

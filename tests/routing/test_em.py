@@ -6,11 +6,14 @@ from hypothesis import strategies as st
 
 import keras_capsules as kc
 from keras_capsules.routing import EMRouting
-from keras_capsules.routing._dense_votes import StoredVotes
+from keras_capsules.routing._votes.base import Operands
+from keras_capsules.routing._votes.dense import StoredVotes
 from tests import reference
 from tests.reference_em import Edge, em_routing
 from tests.support import (
     assert_close,
+    assert_finite_and_learning,
+    joined,
     only_on,
     outputs_and_gradients,
     random_capsules,
@@ -23,8 +26,10 @@ from tests.support import (
 def route_votes(routing, votes, activations):
     """Routes one sample's (children, parents, dim) votes as they are."""
     votes = tf.constant(votes, "float32")
-    stored = StoredVotes(tf.ones((1, len(votes), 1)), votes[:, :, None], None)
-    stored._read_lengths(tf.constant([activations], "float32"))
+    activations = tf.constant([activations], "float32")
+    stored = StoredVotes(
+        Operands(tf.ones((1, len(votes), 1)), votes[:, :, None], None, activations)
+    )
     if not routing.built:
         routing.build((None, *votes.shape))
     result = routing.route(stored)
@@ -109,12 +114,13 @@ def hard_case(name, rng):
 @pytest.mark.parametrize("name", ["identical votes", "zero activations", "one child", "scaled"])
 def test_finite_in_hard_cases(rng, name, iterations, policy):
     x, options = hard_case(name, rng)
+    x = joined(x, random_matrices(rng, x["activation"].shape))
     for fast in (True, False):
         routing = EMRouting(iterations, fast_gradient=fast)
         layer = kc.layers.MatrixConvCapsule2D(3, **options, routing=routing, dtype=policy)
         layer(x)
         results = outputs_and_gradients(layer, x, layer.trainable_weights)
-        assert all(np.isfinite(each).all() for each in keras.tree.flatten(to_numpy(results)))
+        assert_finite_and_learning(results)
 
 
 @pytest.mark.parametrize("iterations", [1, 2, 3, 5])

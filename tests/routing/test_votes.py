@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 import keras_capsules as kc
-from keras_capsules import _forms
-from keras_capsules.routing import _blocks
-from keras_capsules.routing._dense_votes import (
+from keras_capsules._common.forms import use_form
+from keras_capsules.routing._votes.base import Operands
+from keras_capsules.routing._votes.blocks import Blocks
+from keras_capsules.routing._votes.dense import (
     BlockedVotes,
     FactoredVotes,
     SharedKernelVotes,
@@ -12,10 +13,12 @@ from keras_capsules.routing._dense_votes import (
     StoredVotes,
     dense_votes,
 )
+from keras_capsules.routing._votes.matrix import MatrixVotes
 from tests import reference
 from tests.support import assert_close, outputs_and_gradients, tf
 
 BATCH, CHILDREN, PARENTS, CHILD_DIM, DIM = 2, 7, 5, 3, 4
+ACTIVATIONS = np.random.default_rng(1).random((BATCH, CHILDREN))
 
 
 @pytest.fixture(
@@ -34,14 +37,13 @@ BATCH, CHILDREN, PARENTS, CHILD_DIM, DIM = 2, 7, 5, 3, 4
 )
 def votes_and_truth(request, rng, monkeypatch):
     form, block_size = request.param
-    monkeypatch.setattr(
-        _blocks.Blocks, "for_cache", lambda count, _: _blocks.Blocks(count, block_size)
-    )
+    monkeypatch.setattr(Blocks, "for_cache", lambda count, _: Blocks(count, block_size))
     children = rng.standard_normal((BATCH, CHILDREN, CHILD_DIM))
     kernel = rng.standard_normal((CHILDREN, PARENTS, CHILD_DIM, DIM))
     kernel = kernel[0] if form is SharedKernelVotes else kernel
+    activations = tf.constant(ACTIVATIONS)
     batch = [BATCH] if form in (FactoredVotes, BlockedVotes) else []
-    votes = form(tf.constant(children), tf.constant(kernel), None, *batch)
+    votes = form(Operands(tf.constant(children), tf.constant(kernel), None, activations), *batch)
     return votes, np.array([reference.votes(sample, kernel) for sample in children])
 
 
@@ -75,13 +77,13 @@ def test_agreement(votes_and_truth, rng):
 
 
 @pytest.mark.parametrize("leaky", [False, True])
-@pytest.mark.parametrize("form", [_forms.CPU, _forms.FLOAT_FILE], ids=["training", "file"])
-def test_normalize(votes_and_truth, rng, leaky, form):
+@pytest.mark.parametrize("file", [None, "float"])
+def test_normalize(votes_and_truth, rng, leaky, file):
     votes, _ = votes_and_truth
     random = rng.standard_normal((BATCH, CHILDREN, PARENTS))
     for logits, links in [(random, votes.pack(random)), (0 * random, 0), (0 * random + 2, 2.0)]:
         expected = np.exp(logits) / (leaky + np.exp(logits).sum(-1, keepdims=True))
-        with _forms.use_form(form):
+        with use_form(file=file):
             assert_close(votes.unpack(votes.normalize(links, leaky=leaky)), expected)
 
 
@@ -89,7 +91,7 @@ def test_normalize(votes_and_truth, rng, leaky, form):
 def test_graph_stops_growing_with_the_size_of_the_layer(form):
     def count_ops(size):
         def agreement(children, kernel, poses):
-            return form(children, kernel, None, 4096).agreement(poses)
+            return form(Operands(children, kernel), 4096).agreement(poses)
 
         shapes = [(None, size, 8), (size, size, 8, 16), (None, size, 16)]
         traced = tf.function(agreement, autograph=False)
@@ -101,16 +103,18 @@ def test_graph_stops_growing_with_the_size_of_the_layer(form):
 @pytest.mark.parametrize(
     ("batch", "children", "form", "expected"),
     [
-        (8, 128, _forms.CPU, SmallBatchVotes),
-        (9, 128, _forms.CPU, FactoredVotes),
-        (8, 64, _forms.CPU, FactoredVotes),
-        (8, 128, _forms.ACCELERATOR, FactoredVotes),
-        (8, 128, _forms.FLOAT_FILE, StoredVotes),
+        (8, 128, {}, SmallBatchVotes),
+        (9, 128, {}, FactoredVotes),
+        (8, 64, {}, FactoredVotes),
+        (8, 128, {"device": "accelerator"}, FactoredVotes),
+        (8, 128, {"file": "float"}, StoredVotes),
     ],
 )
 def test_small_batches_through_large_kernels_have_their_own_form(batch, children, form, expected):
-    with _forms.use_form(form):
-        votes = dense_votes(tf.zeros((batch, children, 8)), tf.zeros((children, 10, 8, 16)), None)
+    with use_form(**form):
+        votes = dense_votes(
+            Operands(tf.zeros((batch, children, 8)), tf.zeros((children, 10, 8, 16)))
+        )
     assert type(votes) is expected
 
 
@@ -120,5 +124,34 @@ def test_a_small_batch_changes_neither_poses_nor_gradients(routing, rng):
     x = 0.2 * rng.standard_normal((2, 128, 8), "float32")
     layer.build(x.shape)
     small = outputs_and_gradients(layer, x, layer.trainable_weights)
-    with _forms.use_form(_forms.ACCELERATOR):
+    with use_form(device="accelerator"):
         assert_close(small, outputs_and_gradients(layer, x, layer.trainable_weights), atol=1e-4)
+
+
+@pytest.mark.parametrize("file", [None, "float", "integer"])
+def test_gaussians(votes_and_truth, rng, file):
+    votes, truth = votes_and_truth
+    logits, prior = rng.standard_normal((BATCH, CHILDREN, PARENTS)), rng.random((BATCH, PARENTS))
+    couplings = np.exp(logits) / np.exp(logits).sum(-1, keepdims=True)
+    weights = (couplings * ACTIVATIONS[..., None])[..., None]
+    mean = (weights * truth).sum(1) / weights.sum(1)
+    squares = (truth - mean[:, None]) ** 2
+    variance = (weights * squares).sum(1) / weights.sum(1) + 0.1
+    densities = -0.5 * (squares / variance[:, None] + np.log(2 * np.pi * variance[:, None])).sum(-1)
+    with use_form(file=file):
+        links = votes.pack(logits)
+        found = votes.fit_gaussians(votes.normalize(links), variance_floor=0.1, logits=links)
+        assert_close(votes.unpack(votes.log_normalize(links)), np.log(couplings))
+        assert_close(votes.unpack(found.log_density(prior)), densities + prior[:, None], 1e-4)
+    assert_close([found.mass, found.mean], [weights.sum((1, 3)), mean])
+    assert_close([found.variance, found.sum_log_std], [variance, np.log(variance).sum(-1) / 2])
+
+
+@pytest.mark.parametrize("form", [FactoredVotes, BlockedVotes, StoredVotes, MatrixVotes])
+def test_making_votes_computes_nothing(form):
+    def make(children, kernel):
+        form(Operands(children, kernel), *[8] * (form in (FactoredVotes, BlockedVotes)))
+
+    specs = map(tf.TensorSpec, [(None, 6, 4), (6, 3, 4, 4)])
+    graph = tf.function(make, autograph=False).get_concrete_function(*specs).graph
+    assert [op.type for op in graph.get_operations()] == ["Placeholder"] * 2

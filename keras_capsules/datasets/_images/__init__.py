@@ -1,0 +1,1 @@
+"""Readers for labelled images: folders, arrays and the published binary formats."""

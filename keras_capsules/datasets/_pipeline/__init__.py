@@ -1,0 +1,1 @@
+"""Batching, shuffling and augmentation, for every backend."""

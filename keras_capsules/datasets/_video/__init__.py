@@ -1,0 +1,1 @@
+"""Readers and a generator of video clips with sentences."""

@@ -1,0 +1,77 @@
+"""A copy of a model that export can change, so that the user's own model is never touched."""
+
+import copy
+import inspect
+import operator
+import types
+from typing import Any
+
+import keras
+
+from keras_capsules.export._report import ExportError
+
+
+def all_layers(model: keras.Layer) -> list[Any]:
+    """Finds sublayers at any depth. `model.layers` looks inside models only."""
+    return list(model._flatten_layers())
+
+
+def copy_sharing_weights(model: keras.Model) -> keras.Model:
+    """Returns new layer objects that share their variables, and all else, with the model's.
+
+    Unlike `keras.models.clone_model`, this works for subclassed models, and needs no config.
+    """
+    copies: dict[int, Any] = {}
+
+    def copied(value: Any) -> Any:
+        if id(value) in copies:
+            return copies[id(value)]
+        if isinstance(value, keras.Layer):
+            copies[id(value)] = layer = object.__new__(type(value))
+            vars(layer).update({name: copied(each) for name, each in vars(value).items()})
+            return layer
+        if inspect.ismethod(value) and isinstance(value.__self__, keras.Layer):
+            return types.MethodType(value.__func__, copied(value.__self__))
+        if isinstance(getattr(value, "operation", None), keras.Layer):
+            # A node of a functional model's graph.
+            copies[id(value)] = node = copy.copy(value)
+            pending.append(node)
+            return node
+        if isinstance(value, dict):
+            items = {key: copied(each) for key, each in value.items()}
+            return value if all(items[key] is value[key] for key in value) else items
+        if isinstance(value, list | tuple):
+            parts = [copied(each) for each in value]
+            if all(map(operator.is_, parts, value)):
+                return value
+            if isinstance(value, list):
+                return parts
+            return getattr(value, "_make", tuple)(parts)
+        return value
+
+    # Nodes wait in a list, because following them at once would recurse through the whole graph.
+    pending: list[Any] = []
+    result = copied(model)
+    while pending:
+        node = pending.pop()
+        node.operation = copied(node.operation)
+    return result
+
+
+def float32_copy(model: keras.Model) -> keras.Model:
+    """Returns a copy that computes in float32, the only float type that TFLite computes in.
+
+    Mixed precision already keeps its weights in float32, so the copy can share them.
+    """
+    model = copy_sharing_weights(model)
+    for layer in all_layers(model):
+        if layer.compute_dtype not in ("float16", "bfloat16", "float64"):
+            continue
+        if layer.weights and layer.variable_dtype != "float32":
+            raise ExportError(
+                f"Export needs float32 weights. Received: the layer '{layer.name}', with "
+                f"dtype policy '{layer.dtype_policy.name}'. Build the model again in float32 or "
+                "mixed precision, and copy the weights with `set_weights`."
+            )
+        layer.dtype_policy = "float32"
+    return model

@@ -1,0 +1,1 @@
+"""Reading, rewriting, quantizing and writing TFLite graphs. Nothing here knows Keras."""

@@ -1,0 +1,103 @@
+"""Narrows each tensor's range to the part that can change an output.
+
+For example, a logit far below the largest of its row may saturate without changing the softmax,
+and so may the terms that were added to make it. Clipping those leaves more integer levels for the
+values that matter. Without this, an attention mask of -1e30 would take up the whole range.
+"""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Collection
+
+from keras_capsules.export._tflite.graph import Graph, Op, Value
+from keras_capsules.export._tflite.quantizer.calibration import ObservedRanges
+from keras_capsules.export._tflite.quantizer.integer_types import IntegerType, Range
+from keras_capsules.export._tflite.quantizer.kernels import SAME_SCALE
+
+_ANYTHING = Range(-math.inf, math.inf)
+# These ops combine or rank their inputs, so an input cannot be clipped to the output's range.
+_AVERAGING = {"AVERAGE_POOL_2D", "RESIZE_BILINEAR", "TOPK_V2", "SHAPE", "ZEROS_LIKE"}
+
+
+def effective_ranges(
+    graph: Graph, observed: ObservedRanges, integer_type: IntegerType, stays_float: Collection[Op]
+) -> dict[Value, Range]:
+    own = {
+        value: _own_range(value, observed, integer_type)
+        for value in observed
+        if isinstance(value, Value)
+    }
+    for op in graph.ops:
+        # The calibration data may not have looked up every row of the table.
+        if op.name == "GATHER" and op.inputs[0].data is not None:
+            own[op.outputs[0]] = own[op.inputs[0]]
+        # XNNPACK is far faster, but needs a zero point of 0 in a product's second operand.
+        if op.name == "BATCH_MATMUL" and own[factor := op.inputs[1]].low < 0:
+            own[factor] = own[factor].joined(own[factor].times(-1))
+    needs: dict[Value, set[Range]] = defaultdict(set)
+    for value in graph.outputs.values():
+        needs[value].add(own[value])
+
+    def chosen(value: Value) -> Range:
+        # A tensor with a single reader takes that op's range, so that it is not rounded twice.
+        if len(needs[value]) == 1 and value.data is None:
+            return next(iter(needs[value]))
+        return own[value].within(functools.reduce(Range.joined, needs[value] or [own[value]]))
+
+    for op in reversed(graph.ops):
+        outputs = [chosen(each) for each in op.outputs if each.is_float]
+        wanted = functools.reduce(Range.joined, outputs or [_ANYTHING])
+        for place, value in enumerate(op.inputs):
+            if value is None or not value.is_float:
+                continue
+            if op in stays_float:
+                needs[value].add(own[value])
+            elif op.name in SAME_SCALE and op.name not in _AVERAGING:
+                needs[value].add(wanted)
+            else:
+                needs[value].add(
+                    own[value].within(_limits(op, place, wanted, own, observed, integer_type))
+                )
+    return {value: chosen(value) for value in own}
+
+
+def _own_range(value: Value, observed: ObservedRanges, integer_type: IntegerType) -> Range:
+    found = observed[value]
+    if value.data is not None:
+        return found
+    return (
+        found.joined(found.times(integer_type.headroom)) if found.low <= found.high else Range(0, 0)
+    )
+
+
+def _limits(
+    op: Op,
+    place: int,
+    wanted: Range,
+    own: dict[Value, Range],
+    observed: ObservedRanges,
+    integer_type: IntegerType,
+) -> Range:
+    """Returns the bounds beyond which one input of `op` makes no difference."""
+    # Relative to 1, exp(-depth) rounds to zero in this integer type.
+    depth = math.log(4 * (integer_type.largest + 1)) + 1
+    other = own[op.inputs[1 - place]] if op.name in ("ADD", "SUB", "MUL") else _ANYTHING
+    match op.name:
+        case "ADD" | "SUB":
+            other = other.times(-1) if (op.name, place) == ("SUB", 0) else other
+            term = Range(wanted.low - other.high, wanted.high - other.low)
+            return term.times(-1) if (op.name, place) == ("SUB", 1) else term
+        case "MUL" if other.low == other.high != 0:
+            return wanted.times(1 / other.low)
+        case "EXP" if wanted.high > 0:
+            return Range(math.log(wanted.high) - depth, math.inf)
+        case "SOFTMAX" if math.isfinite(least := observed[op].low):
+            return Range(min(least, least * integer_type.headroom) - depth, math.inf)
+        case "LOGISTIC":
+            return Range(-depth, depth)
+        case "TANH":
+            return Range(-depth / 2, depth / 2)
+        case "RELU" | "RELU6":
+            return Range(0, wanted.high)
+    return _ANYTHING

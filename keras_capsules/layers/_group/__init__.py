@@ -1,0 +1,1 @@
+"""Group-equivariant capsules, whose poses are elements of a group."""

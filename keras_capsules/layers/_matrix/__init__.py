@@ -1,0 +1,1 @@
+"""Matrix capsules: 4x4 poses with separate activations."""

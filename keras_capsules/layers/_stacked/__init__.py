@@ -1,0 +1,1 @@
+"""The layers of stacked capsule autoencoders."""

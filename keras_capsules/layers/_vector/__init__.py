@@ -1,0 +1,1 @@
+"""Vector capsules, whose lengths are their activations: CapsNet and DeepCaps."""

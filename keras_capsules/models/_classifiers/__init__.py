@@ -1,0 +1,1 @@
+"""Capsule classifiers, and the builders of the published networks."""

@@ -1,0 +1,1 @@
+"""Stacked capsule autoencoders, which train without labels."""

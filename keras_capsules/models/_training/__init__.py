@@ -1,0 +1,1 @@
+"""The base class of the ready models, and what it needs to train on each backend."""

@@ -1,0 +1,1 @@
+"""The `Votes` interface, and the memory layouts that implement it."""

@@ -1,0 +1,118 @@
+"""Fitting one Gaussian to each parent's votes. Inside this file, parents are the first axis."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from keras import ops
+
+from keras_capsules._common.types import Tensor
+from keras_capsules.ops._reductions import divided, softmax
+from keras_capsules.routing._votes.layout import PARENTS_FIRST, reordered
+from keras_capsules.routing._votes.moments import Moments
+
+_MIN_MASS = 1e-7
+# In standard deviations. An integer range wide enough for further votes would blur the near ones.
+_MAX_DISTANCE = 20.0
+
+
+@dataclass(frozen=True)
+class Gaussians:
+    """One Gaussian for each parent, with independent components. `Votes.fit_gaussians` gives it."""
+
+    _mass: Tensor
+    _mean: Tensor
+    _variance: Callable[[], Tensor]
+    _sum_log_std: Tensor
+    _exponents: Callable[[], Tensor]
+    _link_order: tuple[int, ...]
+
+    @property
+    def mass(self) -> Tensor:
+        """`(batch, parents)`: the sum of the weights of each parent's votes."""
+        return ops.transpose(self._mass)
+
+    @property
+    def mean(self) -> Tensor:
+        """`(batch, parents, dim)`, without the layer's bias."""
+        return ops.swapaxes(self._mean, 0, 1)
+
+    @property
+    def variance(self) -> Tensor:
+        """`(batch, parents, dim)`. An integer file holds `sum_log_std` far more precisely."""
+        return ops.swapaxes(self._variance(), 0, 1)
+
+    @property
+    def sum_log_std(self) -> Tensor:
+        """`(batch, parents)`: the sum of the logarithms of the standard deviations."""
+        return ops.transpose(self._sum_log_std)
+
+    def log_density(self, log_prior: Tensor | None = None) -> Tensor:
+        """Returns links: each vote's log density, plus its parent's `(batch, parents)` prior."""
+        log_peak = -0.5 * self._mean.shape[-1] * math.log(2 * math.pi) - self._sum_log_std
+        if log_prior is not None:
+            log_peak = log_peak + ops.transpose(log_prior)
+        links = self._exponents() + ops.expand_dims(log_peak, 2)
+        return reordered(links, PARENTS_FIRST, self._link_order)
+
+
+def fit_in_float(
+    moments: Moments, weights: Tensor, variance_floor: float, link_order: tuple[int, ...]
+) -> Gaussians:
+    """Takes weights of shape `(parents, batch, children)`."""
+    mass = ops.sum(weights, 2)
+    mean, variance, squares = moments.fit(_normalized(weights, mass))
+    variance = variance + variance_floor
+    return Gaussians(
+        mass,
+        mean,
+        lambda: variance,
+        ops.sum(ops.log(variance), 2) * 0.5,
+        lambda: moments.distances(-0.5 / variance, mean, squares),
+        link_order,
+    )
+
+
+def fit_in_integers(
+    votes: Tensor,
+    weights: Tensor,
+    log_weights: Tensor | None,
+    variance_floor: float,
+    link_order: tuple[int, ...],
+) -> Gaussians:
+    """Works with standard deviations, since variances can span a range of a million to one."""
+    mass, min_std = ops.sum(weights, 2), math.sqrt(variance_floor)
+    if log_weights is None:
+        shares = _normalized(weights, mass)
+    else:
+        # The weights of a parent that no child favours round to zero, but it still needs a mean.
+        shares = softmax(log_weights - math.log(_MIN_MASS), 2, leaky=True)
+    mean = ops.matmul(ops.expand_dims(shares, 2), votes)
+    offsets = votes - mean
+    terms = offsets * ops.expand_dims(ops.sqrt(shares), 3)
+    largest = ops.maximum(ops.max(ops.abs(terms), 2, keepdims=True), min_std)
+    terms, floor = terms / largest, min_std / largest
+    std = largest * ops.sqrt(ops.sum(terms * terms, 2, keepdims=True) + floor * floor)
+    std = ops.maximum(std, min_std)
+
+    def exponents() -> Tensor:
+        scores = ops.clip(offsets * (1.0 / std), -_MAX_DISTANCE, _MAX_DISTANCE)
+        return ops.minimum(ops.sum(scores * scores, 3), _MAX_DISTANCE**2) * -0.5
+
+    return Gaussians(
+        mass,
+        ops.squeeze(mean, 2),
+        lambda: ops.squeeze(std * std, 2),
+        ops.sum(ops.log(std), (2, 3)),
+        exponents,
+        link_order,
+    )
+
+
+def log_or_floor(activations: Tensor) -> Tensor:
+    """Gives a zero a logarithm that is finite, but low enough to have no weight."""
+    return ops.where(activations > 0, ops.log(activations), 2 * math.log(_MIN_MASS))
+
+
+def _normalized(weights: Tensor, mass: Tensor) -> Tensor:
+    return divided(weights, ops.expand_dims(mass + _MIN_MASS, 2))
