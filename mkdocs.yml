@@ -37,33 +37,39 @@ plugins:
 # hooks.py adds the API reference.
 nav:
   - Start: index.md
-  - choosing.md
-  - porting.md
-  - Families:
-      - dynamic-routing.md
-      - convolutional-capsules.md
-      - self-attention.md
-      - deepcaps.md
-      - matrix-capsules.md
-      - group-capsules.md
-      - transforming-autoencoders.md
-      - stacked-autoencoders.md
-      - visual-textual.md
-      - anomaly-detection.md
-  - Training:
-      - models.md
-      - own-data.md
-      - sequences.md
-      - command-line.md
-      - plots.md
-      - distribution.md
-      - initialization.md
-  - Shipping:
-      - export.md
+  - tutorial.md
+  - concepts.md
+  - How to:
+      - how-to/own-data.md
+      - how-to/class-head.md
+      - how-to/custom-loop.md
+      - how-to/distribution.md
+      - how-to/export.md
       - export/README.md
-  - Extending:
-      - own-routing.md
-      - own-group.md
-      - architecture.md
-      - compatibility.md
+      - how-to/sequences.md
+      - how-to/plots.md
+      - how-to/own-routing.md
+      - how-to/own-group.md
+      - how-to/porting.md
+  - Families:
+      - families/choosing.md
+      - families/dynamic-routing.md
+      - families/convolutional-capsules.md
+      - families/self-attention.md
+      - families/deepcaps.md
+      - families/matrix-capsules.md
+      - families/group-capsules.md
+      - families/transforming-autoencoders.md
+      - families/stacked-autoencoders.md
+      - families/visual-textual.md
+      - families/anomaly-detection.md
   - results.md
+  - Reference:
+      - reference/command-line.md
+      - reference/models.md
+      - reference/data-formats.md
+      - reference/tflite.md
+      - reference/backends.md
+      - reference/initialization.md
+      - reference/compatibility.md
+      - reference/architecture.md

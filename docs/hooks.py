@@ -41,7 +41,9 @@ def on_page_markdown(markdown: str, page: Any, **kwargs: Any) -> str:
     """Links are written for the repository, where `docs/` is a folder and not the top."""
     if page.file.src_uri == "index.md":
         return markdown.replace("](docs/", "](").replace("](LICENSE)", "](LICENSE.txt)")
-    return markdown.replace("](../", "](").replace("](docs/", "](../")
+    return re.sub(r"]\(((?:\.\./)*)\.\./(examples/|export/)", r"](\1\2", markdown).replace(
+        "](../docs/", "](../"
+    )
 
 
 def _reference(name: str) -> str:

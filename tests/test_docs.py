@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 
 import keras_capsules as kc
-from tests.support import ROOT, only_on, slow
+from tests.support import BACKEND, ROOT, only_on, slow
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SLOW_PAGES = {"deepcaps", "group-capsules", "stacked-autoencoders", "visual-textual"}
-SLOW_PAGES |= {"export", "matrix-capsules", "models", "anomaly-detection", "plots"}
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+# The code of the other pages runs in `.ci/release`.
+QUICK_PAGES = {"README", "own-routing", "custom-loop", "dynamic-routing"}
+LEAST_ACCURACY = {"README": 0.9, "tutorial": 0.95, "class-head": 0.85, "own-routing": 0.85}
 MODULES = [each.name for each in pkgutil.walk_packages(kc.__path__, "keras_capsules.")]
 
 
@@ -27,26 +28,38 @@ def _scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def can_run(block):
+    """Code for another backend is left to the run on that backend."""
+    imported = set(re.findall(r"^import (\w+)", block, re.MULTILINE))
+    needed = {"tensorflow" if each == "onnxruntime" else each for each in imported}
+    return needed & {"tensorflow", "jax", "torch"} <= {BACKEND}
+
+
 @pytest.mark.parametrize(
     "page",
-    [slow(each) if each.stem in SLOW_PAGES else each for each in filter(python_blocks, PAGES)],
-    ids=lambda page: page.name,
+    [each if each.stem in QUICK_PAGES else slow(each) for each in filter(python_blocks, PAGES)],
+    ids=lambda page: page.stem,
 )
 def test_page(page):
     """A page's blocks run in order, in one namespace."""
     namespace = {"__name__": "page"}
-    for block in python_blocks(page):
+    for block in filter(can_run, python_blocks(page)):
         exec(compile(block, str(page), "exec"), namespace)
-    if page.name == "README.md":
+    if page.stem in LEAST_ACCURACY:
+        is_right = namespace["scores"].argmax(-1) == namespace["data"].y_test
+        assert is_right.mean() > LEAST_ACCURACY[page.stem]
+    if page.stem == "README":
         assert namespace["report"].agreement >= 0.98
-        assert np.mean(namespace["scores"].argmax(-1) == namespace["data"].y_test) > 0.9
-    if page.name == "own-routing.md":
-        assert np.mean(namespace["scores"].argmax(-1) == namespace["data"].y_test) > 0.85
+    if page.stem == "custom-loop":
+        assert len(namespace["losses"]) == 20
+        assert namespace["losses"][-1] < namespace["losses"][0] / 2
+    if page.stem == "own-routing":
         routings = [each.routing for each in namespace["loaded"].layers[1:3]]
         assert [each.iterations for each in routings] == [3, 3]
         assert len({1.0, *(float(each.sharpness.numpy()) for each in routings)}) == 3
 
 
+@pytest.mark.release
 @only_on("tensorflow")
 def test_docstrings():
     names = {"kc": kc, "keras": keras, "np": np}
