@@ -23,7 +23,7 @@ from keras_capsules.export._conversion.convert import MODES, Conversion, forward
 from keras_capsules.export._conversion.model_copy import all_layers, float32_copy
 from keras_capsules.export._conversion.scopes import routing_layers
 from keras_capsules.export._description import Description
-from keras_capsules.export._inputs import ModelInputs, Samples, count_samples, is_stream
+from keras_capsules.export._inputs import ModelInputs, Samples, count_samples, is_lazy_data
 from keras_capsules.export._report import ExportError, ExportReport, ExportWarning
 from keras_capsules.export._tflite.flatbuffer import write
 from keras_capsules.export._tflite.graph import highest_rank
@@ -127,7 +127,7 @@ def to_tflite(
     description = Description.checked(model, class_names, input_scale, input_offset)
     inputs = ModelInputs(model)
     labelled = calibration_data if verification_data is None else verification_data
-    if verification_labels is not None and (labelled is None or is_stream(labelled)):
+    if verification_labels is not None and (labelled is None or is_lazy_data(labelled)):
         raise ValueError(
             f"{spelled('verification_labels')} must come with arrays as "
             f"{spelled('verification_data')}, since a stream may change its order. Received: "
@@ -156,6 +156,11 @@ def to_tflite(
 
         conversion = Conversion(inputs.structure, calibration, mode, batch_size, float_routing)
         file, find_loss = assemble(model, conversion, description)
+        if float_layers and not any(op.touches_float for op in file.ops):
+            raise ExportError(
+                f"{spelled('float_routing')} found no op of the layer '{float_layers[0].name}'. "
+                "Call it as an attribute of its model or layer, and not through another object."
+            )
         size = temporary.write_bytes(write(file))
         found = file_outputs(temporary, verification, list(expected))
         comparisons = {name: compare(found[name], expected[name], kinds[name]) for name in expected}

@@ -69,7 +69,7 @@ class ModelInputs:
         """Checks a user's arrays, or stream of batches, against the inputs."""
         if inspect.isroutine(data):
             data = data()
-        if is_stream(data):
+        if is_lazy_data(data):
             samples = self._read_stream(argument, data)
         else:
             samples = self._read_batch(argument, data)
@@ -155,7 +155,7 @@ def _unnested(batch: Sequence[Any], count: int) -> list[Any]:
     return arrays if len(arrays) == count else [batch]
 
 
-def is_stream(data: Any) -> bool:
+def is_lazy_data(data: Any) -> bool:
     is_lazy = inspect.isroutine(data) or hasattr(data, "element_spec")
     return is_lazy or isinstance(data, Iterator | keras.utils.PyDataset)
 

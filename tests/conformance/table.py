@@ -46,9 +46,14 @@ class Case:
 
     @property
     def is_slow(self):
-        """Whether it is left to `pytest -m release`, as variants and most whole models are."""
-        is_model = self.make.__name__ in models.__all__
-        return bool(self.variant) or (is_model and self.make is not models.CapsuleClassifier)
+        """Whether it is left to `pytest -m release`, as most whole models are."""
+        return self.make.__name__ in models.__all__ and self.make is not models.CapsuleClassifier
+
+    @property
+    def repeats_an_implementation(self):
+        """True for other ranks and options. `CapsuleLayer`'s variants route in different ways."""
+        is_new = self.make is kc.CapsuleLayer and self.variant not in ("leaky", "one_parent")
+        return self.make.__name__.endswith(("1D", "3D")) or (bool(self.variant) and not is_new)
 
     def new(self):
         return self.make(

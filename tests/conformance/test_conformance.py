@@ -20,7 +20,7 @@ from tests.support import (
 
 # Normalising a short mean of poses magnifies float32's rounding, which differs by processor.
 ROUNDING = 1e-4
-# The default run gives these checks to one rank of each implementation.
+# The default run gives these checks to one row of each implementation.
 COSTLY = {"test_xla", "test_tflite", "test_batch_of_one_and_short_last_batch"}
 
 
@@ -28,7 +28,7 @@ def pytest_generate_tests(metafunc):
     check = metafunc.function.__name__
 
     def marked(case):
-        is_slow = case.is_slow or (check in COSTLY and case.make.__name__.endswith(("1D", "3D")))
+        is_slow = case.is_slow or (check in COSTLY and case.repeats_an_implementation)
         marks = [pytest.mark.release] if is_slow else []
         if reason := case.exempt.get(check):
             marks.append(pytest.mark.skip(reason))

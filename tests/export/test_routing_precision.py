@@ -1,5 +1,8 @@
 """Integer files of networks whose routing is delicate."""
 
+import functools
+import types
+
 import keras
 import numpy as np
 import pytest
@@ -74,3 +77,40 @@ def test_a_segmenter_is_judged_by_its_masks(rng, tmp_path, monkeypatch):
     with pytest.raises(ExportError, match=r"agreement 9[45]\.\d\d%"):
         to_tflite(model, tmp_path / "model.tflite", quantization="int16x8", calibration_data=x)
     assert list(tmp_path.iterdir()) == []
+
+
+class Indirect(keras.Layer):
+    def __init__(self, wrap):
+        super().__init__()
+        self.capsules = kc.CapsuleLayer(3, 4)
+        self.run = wrap(self.capsules)
+
+    def build(self, shape):
+        self.capsules.build(shape)
+
+    def call(self, x):
+        return self.run(x)
+
+
+def export_with_float_routing(wrap, rng, path):
+    model = keras.Sequential([keras.Input((5, 4)), Indirect(wrap)])
+    options = {"quantization": "int8", "float_routing": True, "min_agreement": 0}
+    return kc.export.to_tflite(model, path, calibration_data=rng.random((20, 5, 4)), **options)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda layer: lambda x: layer(x), lambda layer: functools.partial(layer, training=False)],
+    ids=["closure", "partial"],
+)
+def test_float_routing_reaches_a_layer_inside_a_function(wrap, rng, tmp_path):
+    assert "SOFTMAX" in export_with_float_routing(wrap, rng, tmp_path / "model.tflite").float_ops
+
+
+def test_float_routing_says_when_it_cannot_reach_a_layer(rng, tmp_path):
+    def hidden(layer):
+        holder = types.SimpleNamespace(layer=layer)
+        return lambda x: holder.layer(x)
+
+    with pytest.raises(ExportError, match="found no op of the layer 'capsule_layer"):
+        export_with_float_routing(hidden, rng, tmp_path / "model.tflite")

@@ -162,3 +162,22 @@ def test_votes_work_inside_and_after_a_traced_loop(name, rng):
 
     traced = tf.function(step, autograph=False) if BACKEND == "tensorflow" else step
     assert_close(traced(looped), step(unrolled), atol=1e-4)
+
+
+@each_layer
+def test_links_that_are_equal_for_all_parents_broadcast(name, rng):
+    class ByActivation(Routing):
+        separate_activations = True
+
+        def route(self, votes):
+            couplings = votes.normalize(0) * votes.activations
+            full = votes.pack(votes.unpack(couplings))
+            assert_close(votes.weighted_sum(couplings), votes.weighted_sum(full))
+            even = votes.normalize(0 * full)
+            assert_close(ops.exp(votes.log_normalize(0)), even)
+            assert_close(votes.normalize(0 * votes.activations), even)
+            poses = votes.weighted_sum(couplings)
+            return RoutingResult(poses, kc.ops.length(poses), couplings)
+
+    layer, x = layer_and_input(name, ByActivation(), rng)
+    assert layer.route(x).couplings.shape[-1] == 3

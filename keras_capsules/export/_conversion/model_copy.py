@@ -1,9 +1,12 @@
 """A copy of a model that export can change, so that the user's own model is never touched."""
 
+import contextlib
 import copy
+import functools
 import inspect
 import operator
 import types
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -32,6 +35,15 @@ def copy_sharing_weights(model: keras.Model) -> keras.Model:
             return layer
         if inspect.ismethod(value) and isinstance(value.__self__, keras.Layer):
             return types.MethodType(value.__func__, copied(value.__self__))
+        if isinstance(value, functools.partial):
+            return functools.partial(
+                copied(value.func), *copied(value.args), **copied(value.keywords)
+            )
+        if inspect.isfunction(value):
+            # A function may refer to itself, so it stands for itself until it has been copied.
+            copies[id(value)] = value
+            copies[id(value)] = _with_closure(value, copied)
+            return copies[id(value)]
         if isinstance(getattr(value, "operation", None), keras.Layer):
             # A node of a functional model's graph.
             copies[id(value)] = node = copy.copy(value)
@@ -75,3 +87,19 @@ def float32_copy(model: keras.Model) -> keras.Model:
             )
         layer.dtype_policy = "float32"
     return model
+
+
+def _with_closure(function: Any, copied: Callable[[Any], Any]) -> Any:
+    """Returns a function, such as a lambda, that calls the copies of the layers it refers to."""
+    cells = list(function.__closure__ or ())
+    for place, cell in enumerate(cells):
+        # Reading a cell fails if its variable has no value.
+        with contextlib.suppress(ValueError):
+            if (content := copied(cell.cell_contents)) is not cell.cell_contents:
+                cells[place] = types.CellType(content)
+    if all(map(operator.is_, cells, function.__closure__ or ())):
+        return function
+    code, defaults = function.__code__, function.__defaults__
+    new = types.FunctionType(code, function.__globals__, None, defaults, tuple(cells))
+    new.__kwdefaults__ = function.__kwdefaults__
+    return functools.update_wrapper(new, function)

@@ -32,17 +32,17 @@ Groups = list[list[int]]
 
 
 def with_few_axes(graph: Graph) -> Graph:
-    """Leaves inputs, outputs, and any op whose axes cannot be merged, as they are."""
+    """Merges axes until ops have rank 4 or less, where possible. Inputs and outputs stay."""
     graph = graph.rewritten(_on_merged_axes)
     sources: dict[Value, Value] = {}
 
-    def without_detours(op: Op) -> Iterable[Op]:
+    def merge_reshapes(op: Op) -> Iterable[Op]:
         if op.name != "RESHAPE" or -1 in (*op.inputs[0].shape, *op.outputs[0].shape):
             return [op]
         sources[op.outputs[0]] = sources.get(op.inputs[0], op.inputs[0])
         return [reshape(sources[op.outputs[0]], op.outputs[0])]
 
-    graph = graph.rewritten(without_detours)
+    graph = graph.rewritten(merge_reshapes)
     same = {new: old for new, old in sources.items() if new.shape == old.shape}
     return graph.rewritten(lambda op: [replace(op, inputs=[same.get(x, x) for x in op.inputs])])
 
@@ -153,7 +153,7 @@ def _merged(shape: Sequence[int], groups: Groups) -> tuple[int, ...]:
 
 
 def _between_reshapes(op: Op, shapes: Sequence[Any], output_shape: Any) -> list[Op]:
-    """Gives `op` its first inputs in `shapes`."""
+    """Reshapes the leading inputs of `op` to `shapes`, and its output back."""
     before, inputs = [], list(op.inputs)
     for place, shape in enumerate(shapes):
         old = inputs[place]

@@ -50,7 +50,7 @@ class OutputKind:
     Attributes:
         decisions: The rules that an application may use on it.
         has_separate_columns: Whether each column has a spread of its own. Class scores share one,
-            since that of a class which the samples lack hardly moves.
+            since the score of a class that the samples lack barely varies.
     """
 
     decisions: tuple[Decision, ...]

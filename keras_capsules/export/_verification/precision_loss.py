@@ -61,7 +61,7 @@ def precision_loss(
     samples: Samples,
     outputs: Collection[str],
 ) -> PrecisionLoss | None:
-    """Looks at what leads to the named `outputs`.
+    """Finds the first layer upstream of `outputs` that has a large error.
 
     `counterparts` gives the tensor of `graph` that stands for each of `reference`.
     """

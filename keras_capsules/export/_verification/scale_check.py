@@ -53,7 +53,7 @@ def _signs(model: keras.Model, calibration: Samples, verification: Samples) -> I
 
 
 def _against_first_statistics(model: keras.Model, x: Array) -> float | None:
-    """Returns the spread of a batch normalisation's input, over its moving average of that."""
+    """Divides the deviation of the first batch normalisation's input by that seen in training."""
     network = getattr(model, "encoder", model)
     layers = getattr(network, "layers", ()) if getattr(network, "inputs", None) else ()
     layer = next(

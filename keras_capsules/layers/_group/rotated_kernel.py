@@ -17,7 +17,7 @@ from keras_capsules._common.types import Array, Tensor
 from keras_capsules.groups._unit_vectors import planar_unit_or_zero
 from keras_capsules.ops._vectors import safe_to_square
 
-# For each band, the sums of an orbit's taps that `_band_taps` takes.
+# For each band, the signs with which `_band_taps` adds an orbit's four taps.
 _TAP_SIGNS = ([[1, 1, 1, 1]], [[1, -1, 1, -1]], [[1, 0, -1, 0], [0, 1, 0, -1]])
 
 
@@ -83,16 +83,14 @@ def _band(kernel: Tensor, signs: Array) -> _Band:
     shares = np.tensordot(np.linalg.pinv(signs).T, turns, 1)
     # Points that a turn carries into each other give the same row, up to its sign.
     rows = np.tensordot(signs[0], turns, 1)
-    patterns = np.array([row for place, row in enumerate(rows) if _starts_at(row, place)])
+    patterns = np.array(
+        [row for place, row in enumerate(rows) if row[place] and not row[:place].any()]
+    )
     amounts = np.reshape(np.linalg.pinv(patterns.T) @ shares, (-1, points * points))
     mixed = ops.matmul(ops.array(amounts, kernel.dtype), ops.reshape(kernel, (points * points, -1)))
     mixed = ops.transpose(ops.reshape(mixed, (len(signs), -1, channels, filters)), (1, 3, 0, 2))
     mixed = ops.reshape(mixed, (len(patterns), filters, -1))
     return _Band(ops.array(patterns, kernel.dtype), mixed)
-
-
-def _starts_at(row: Array, place: int) -> bool:
-    return bool(row[place] and not row[:place].any())
 
 
 def _weigh_responses(kernel: Tensor, taps: Tensor, weights: Tensor) -> Tensor:

@@ -132,7 +132,7 @@ class ConstellationAutoencoder(UnsupervisedModel):
         return self.encoder.compute_output_spec(self._checked(inputs))["activation"]
 
     def encode(self, x: Any, *, batch_size: int | None = None) -> Capsules:
-        """Returns the objects of `[points, presences]`. A vote's place is entries 2 and 5."""
+        """Returns the objects of `[points, presences]`. A vote's x and y are entries 2 and 5."""
         return self._predict_with(self.encoder, self._checked(x), batch_size)
 
     def assign(self, x: Any, *, batch_size: int | None = None) -> Array:

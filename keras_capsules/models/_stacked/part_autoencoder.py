@@ -19,7 +19,6 @@ from keras_capsules._common.inputs import only_input
 from keras_capsules._common.saving import constructor_config, saveable
 from keras_capsules._common.types import Array, Capsules, Config, Shape, Tensor
 from keras_capsules.layers import PrimaryPartCapsule2D, TemplateDecoder
-from keras_capsules.models._stacked.edges import edge_image
 from keras_capsules.models._stacked.unsupervised import UnsupervisedModel
 from keras_capsules.models._stock_layers import Conv2D
 from keras_capsules.models._training.data_checks import Preview, with_pixels_checked
@@ -228,3 +227,25 @@ def in_batches(parts: Capsules, batch_size: int | None) -> Iterator[Capsules]:
 
 def _array(values: Tensor) -> Array:
     return np.asarray(ops.convert_to_numpy(values))
+
+
+def edge_image(images: Tensor) -> Tensor:
+    """Returns how far each channel's two Sobel responses, added, lie from their median, in 0..1.
+
+    Edges leave out the flat colour that would use up the templates.
+    """
+    # TensorFlow's reflecting `pad` refuses an empty batch, which a replica may get.
+    padded = ops.concatenate([images[:, 1:2], images, images[:, -2:-1]], 1)
+    padded = ops.concatenate([padded[:, :, 1:2], padded, padded[:, :, -2:-1]], 2)
+    # This is half the sum of the two Sobel kernels. The factor cancels in the normalisation below.
+    after = padded[:, 2:, 2:] + padded[:, 2:, 1:-1] + padded[:, 1:-1, 2:]
+    before = padded[:, :-2, :-2] + padded[:, :-2, 1:-1] + padded[:, 1:-1, :-2]
+    _, height, width, channels = images.shape
+    pixels = height * width
+    responses = ops.swapaxes(ops.reshape(after - before, (-1, pixels, channels)), 1, 2)
+    ordered = ops.sort(responses, -1)
+    median = (ordered[..., (pixels - 1) // 2] + ordered[..., pixels // 2]) / 2
+    edges = ops.abs(responses - median[..., None])
+    edges = edges - ops.min(edges, -1, keepdims=True, initial=float("inf"))
+    edges = edges / ops.maximum(ops.max(edges, -1, keepdims=True, initial=0), 1e-6)
+    return ops.reshape(ops.swapaxes(edges, 1, 2), (-1, height, width, channels))

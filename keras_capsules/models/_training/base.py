@@ -173,7 +173,7 @@ class CapsuleModel(keras.Model):
         config: Config = super().get_config()
         if not self._makes_own_layers:
             return config
-        # The configs of the layers, which say what is frozen, are not saved.
+        # The sublayers' configs are not saved, so record which weights are frozen.
         frozen = [index for index, each in enumerate(self.weights) if not each.trainable]
         return {**config, "frozen_weights": frozen}
 

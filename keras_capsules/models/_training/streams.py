@@ -17,7 +17,7 @@ def is_stream(x: Any) -> bool:
 
 
 def first_batch(dataset: keras.utils.PyDataset) -> Any:
-    """Returns the first batch on the host, where indexing would spread it over the devices."""
+    """Returns the first batch on the host. Indexing would shard it over the devices."""
     return dataset.whole_batch(0) if hasattr(dataset, "whole_batch") else dataset[0]
 
 

@@ -262,7 +262,7 @@ class VisualTextualSegmenter(CapsuleModel):
             backbone=serialize(self.backbone) if self._has_given_backbone else None,
             routing=serialize(getattr(self.joint, "routing", None)),
             class_loss_weight=float(self.class_loss_weight.numpy()),
-            # They are saved among the weights.
+            # The word vectors are saved as weights.
             word_vectors=None,
         )
         return {**super().get_config(), **own}

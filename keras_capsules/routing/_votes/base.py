@@ -67,7 +67,8 @@ class Votes(ABC):
             capsules, a child is one input type's whole patch.
         kernel: `(children, parents, child_dim, dim)`, without the first axis if all children
             share it. In a matrix layer it is `(types, parents, 4, 4)`, and the children run
-            through the types repeatedly.
+            through the types repeatedly. A matrix convolution has one type for each tap and
+            input type.
         bias: `(parents, dim)`, or None.
         softmax_scope: Which parents compete for a child in `normalize`: those at its
             `"position"`, those of the whole `"grid"`, or those of all `"windows"` that cover it.
@@ -108,7 +109,7 @@ class Votes(ABC):
         """Returns poses: each parent's votes, weighted and summed, plus its bias."""
         if isinstance(couplings, int | float):
             return self.add_bias(self.sum() * float(couplings))
-        return self.add_bias(self._weighted_sum(couplings))
+        return self.add_bias(self._weighted_sum(self._for_each_parent(couplings)))
 
     def add_bias(self, poses: Tensor) -> Tensor:
         """Returns poses plus the layer's bias, if it has one."""
@@ -126,23 +127,22 @@ class Votes(ABC):
             leaky: Add a competitor whose logit is zero, and discard its share.
         """
         if not isinstance(logits, int | float):
+            logits = self._for_each_parent(logits)
             return self._operands.scope.softmax(logits, self._link_order.index(2), leaky=leaky)
         if logits != 0:
-            logits = self.pack(ops.full((1, 1, 1), logits, dtype_of(self.children)))
-            return self.normalize(logits, leaky=leaky)
+            return self.normalize(self._for_each_parent(logits), leaky=leaky)
         positions = self._operands.scope.num_positions(dtype_of(self.children))
         shares = 1.0 / (positions * self.num_parents + (1.0 if leaky else 0.0))
         if isinstance(shares, float):
             return shares
-        shape = self._unpacked_shape()
-        return ops.broadcast_to(
-            self._broadcastable(ops.broadcast_to(shares, shape[:2])),
-            [shape[axis] for axis in self._link_order],
-        )
+        shares = self._broadcastable(ops.broadcast_to(shares, self._unpacked_shape()[:2]))
+        return self._for_each_parent(shares)
 
-    def log_normalize(self, logits: Tensor) -> Tensor:
+    def log_normalize(self, logits: Tensor | float) -> Tensor:
         """Returns the logarithm of `normalize(logits)`, which stays finite for tiny couplings."""
-        return self._operands.scope.log_softmax(logits, self._link_order.index(2))
+        return self._operands.scope.log_softmax(
+            self._for_each_parent(logits), self._link_order.index(2)
+        )
 
     def fit_gaussians(
         self,
@@ -185,9 +185,7 @@ class Votes(ABC):
 
     def unpack(self, links: Tensor | float) -> Tensor:
         """Turns links into `(batch, children, parents)`."""
-        if isinstance(links, int | float):
-            return ops.full(self._unpacked_shape(), links, dtype_of(self.children))
-        return reordered(links, self._link_order, BATCH_FIRST)
+        return reordered(self._for_each_parent(links), self._link_order, BATCH_FIRST)
 
     @abstractmethod
     def _weighted_sum(self, couplings: Tensor) -> Tensor:
@@ -206,6 +204,15 @@ class Votes(ABC):
     def _broadcastable(self, by_child: Tensor) -> Tensor:
         """Turns `(batch, children)` into a shape that broadcasts against links."""
         return reordered(ops.expand_dims(by_child, 0), PARENTS_FIRST, self._link_order)
+
+    def _for_each_parent(self, links: Tensor | float) -> Tensor:
+        """Broadcasts a number, or a tensor such as `activations`, to the full shape of links."""
+        if isinstance(links, int | float):
+            links = ops.full((), links, dtype_of(self.children))
+        parents = links.shape[self._link_order.index(2)] if len(links.shape) == 3 else 0
+        if parents in (self.num_parents, None):
+            return links
+        return ops.broadcast_to(links, [self._unpacked_shape()[axis] for axis in self._link_order])
 
     def _unpacked_shape(self) -> tuple[Tensor, ...]:
         return (*ops.shape(self.children)[:2], self.num_parents)

@@ -12,7 +12,7 @@ from keras_capsules.routing._votes.layout import PARENTS_FIRST, reordered
 from keras_capsules.routing._votes.moments import Moments
 
 _MIN_MASS = 1e-7
-# In standard deviations. An integer range wide enough for further votes would blur the near ones.
+# Distances are clipped at this many standard deviations, to keep near votes precise in integers.
 _MAX_DISTANCE = 20.0
 
 

@@ -12,7 +12,7 @@ from keras_capsules.groups import Group
 class GroupVotes:
     """Each child's pose, composed on the right with one element for each parent.
 
-    A *mean* is one pose for each parent, in a form that only these votes need read.
+    A *mean* is one pose for each parent, in a subclass's own layout. `as_poses` converts it.
 
     Args:
         group: That of the poses.
@@ -29,20 +29,20 @@ class GroupVotes:
         self._poses = poses
         self._parameters = parameters
 
-    def mean(self, near: Any = None) -> Any:
+    def mean(self, previous: Any = None) -> Any:
         """Weights votes by their activation, and by their similarity to an earlier mean."""
-        return self._group.mean(self._votes, self.weights(near))
+        return self._group.mean(self._votes, self.weights(previous))
 
-    def support(self, mean: Any, near: Any) -> Tensor:
+    def agreement(self, mean: Any, previous: Any) -> Tensor:
         """Returns `(batch, parents)`: the sum of weight times similarity to `mean`."""
-        return ops.sum(self.weights(near) * self._similarity(mean), 2)
+        return ops.sum(self.weights(previous) * self._similarity(mean), 2)
 
-    def weights(self, near: Any) -> Tensor:
+    def weights(self, previous: Any) -> Tensor:
         """Returns `(batch, parents, children)`."""
         activations = ops.expand_dims(self.activations, 1)
-        if near is None:
+        if previous is None:
             return ops.broadcast_to(activations, ops.shape(self._votes)[:3])
-        return activations * self._similarity(near)
+        return activations * self._similarity(previous)
 
     def as_poses(self, mean: Any) -> Tensor:
         """Returns `(batch, parents, dim)`."""

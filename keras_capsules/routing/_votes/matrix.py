@@ -41,20 +41,17 @@ class MatrixVotes(Votes):
 
     @lazy_property
     def _by_parent(self) -> Tensor:
+        """Computes every vote, pose @ matrix, as `(parents, batch, children, 16)`."""
         # One wide product for each type is many times faster than a 4x4 one for each vote.
         types, parents = self.kernel.shape[:2]
         batch, children, _ = ops.shape(self.children)
         rows = batch * (children // types)
-        poses = ops.reshape(self.children, (rows, types, MATRIX_SIDE, MATRIX_SIDE))
-        columns = ops.reshape(
-            ops.transpose(poses, (1, 3, 2, 0)), (types, MATRIX_SIDE, MATRIX_SIDE * rows)
-        )
-        kernel = ops.reshape(
-            ops.swapaxes(self.kernel, 2, 3), (types, parents * MATRIX_SIDE, MATRIX_SIDE)
-        )
-        products = ops.reshape(
-            ops.matmul(kernel, columns), (types, parents, MATRIX_SIDE, MATRIX_SIDE, rows)
-        )
+        poses = ops.reshape(self.children, (rows, types, 4, 4))
+        # For each type, all its poses are transposed and laid side by side.
+        columns = ops.reshape(ops.transpose(poses, (1, 3, 2, 0)), (types, 4, 4 * rows))
+        kernel = ops.reshape(ops.swapaxes(self.kernel, 2, 3), (types, parents * 4, 4))
+        products = ops.reshape(ops.matmul(kernel, columns), (types, parents, 4, 4, rows))
+        # The products are the votes transposed, so their two matrix axes swap back.
         votes = ops.transpose(products, (1, 4, 0, 3, 2))
         votes = ops.reshape(votes, (parents, batch, children, POSE_DIM))
         return votes if self._offsets is None else votes + self._offsets

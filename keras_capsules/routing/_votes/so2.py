@@ -39,20 +39,22 @@ class SO2Votes(GroupVotes):
         sum_xx, sum_xy, sum_yy = (ops.sum(each, 1, keepdims=True) for each in (axx, axy, ayy))
         self._second = (sum_yy + real, imaginary - sum_xy, sum_xx - real)
 
-    def mean(self, near: _Planar | None = None) -> _Planar:
-        return planar_unit_or_zero(*(self._first if near is None else self._weighted_sum(near)))
+    def mean(self, previous: _Planar | None = None) -> _Planar:
+        return planar_unit_or_zero(
+            *(self._first if previous is None else self._weighted_sum(previous))
+        )
 
-    def support(self, mean: _Planar, near: _Planar) -> Tensor:
-        along = _dot(near, self._first) + _dot(mean, self._weighted_sum(near))
+    def agreement(self, mean: _Planar, previous: _Planar) -> Tensor:
+        along = _dot(previous, self._first) + _dot(mean, self._weighted_sum(previous))
         return 0.25 * self._mass + (0.25 * self._scale) * along
 
     def as_poses(self, mean: _Planar) -> Tensor:
         return ops.stack(mean, -1)
 
-    def _weighted_sum(self, near: _Planar) -> _Planar:
+    def _weighted_sum(self, previous: _Planar) -> _Planar:
         """Returns m + S q."""
         xx, xy, yy = self._second
-        return self._first[0] + _dot((xx, xy), near), self._first[1] + _dot((xy, yy), near)
+        return self._first[0] + _dot((xx, xy), previous), self._first[1] + _dot((xy, yy), previous)
 
 
 def _rotated_sum(x: Tensor, y: Tensor, cos: Tensor, sin: Tensor) -> _Planar:

@@ -7,7 +7,7 @@ from scipy import ndimage, special
 
 import keras_capsules as kc
 from keras_capsules.layers._stacked.warp import pixel_positions, warp
-from keras_capsules.models._stacked.edges import edge_image
+from keras_capsules.models._stacked.part_autoencoder import edge_image
 from tests import reference_stacked as reference
 from tests.layers.stacked.samples import PART_SIZES, perturbed, sample
 from tests.support import assert_close, tf
