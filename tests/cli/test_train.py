@@ -183,7 +183,7 @@ def test_an_interrupted_run_leaves_no_empty_folder(folder, monkeypatch):
 @pytest.mark.release
 def test_poor_agreement_on_the_test_images_is_reported(folder, monkeypatch):
     monkeypatch.setattr(_results, "_POOR_AGREEMENT", 1.01)
-    with pytest.warns(kc.export.ExportWarning, match="more --epochs"):
+    with pytest.warns(kc.export.ExportWarning, match="whole test split.*int16x8"):
         assert train("--data", folder, "--epochs", 8) == 0
 
 

@@ -190,8 +190,10 @@ def test_empty_batch(case, two_replicas):
 
 
 @pytest.mark.release
+@pytest.mark.filterwarnings("ignore:The TFLite file has poor agreement")
 @pytest.mark.parametrize("quantization", ["int8", "int16x8"])
 def test_integer_tflite(case, quantization, tmp_path):
+    """An untrained layer's outputs have little spread, so this bounds the absolute error."""
     model = case.model()
     report = kc.export.to_tflite(
         model,

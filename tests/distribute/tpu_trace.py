@@ -61,7 +61,9 @@ def facts(name, strategy):
     graph = step.get_concrete_function(spec).graph.as_graph_def(add_shapes=True)
     nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
     types = {tf.as_dtype(x.attr["T"].type).name for x in nodes if x.attr["T"].type}
-    shapes = [shape for x in nodes for shape in x.attr["_output_shapes"].list.shape]
+    # This op lists the axes to sum over. XLA folds it, since it depends on shapes alone.
+    sized = [x for x in nodes if x.op != "BroadcastGradientArgs"]
+    shapes = [shape for x in sized for shape in x.attr["_output_shapes"].list.shape]
     return {
         "ops": sorted({each.op for each in nodes}),
         "types": sorted(types),
