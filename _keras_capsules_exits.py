@@ -22,6 +22,11 @@ _OUT_OF_MEMORY = re.compile(
     re.IGNORECASE,
 )
 _LESS_MEMORY = "Use smaller batches or images, or raise the limit if `ulimit -a` shows one."
+
+LOST_WORKER = (
+    "Lost contact with another worker. Run the same command again on all of them, and they will go "
+    "on from the last whole epoch."
+)
 _SECONDS_BETWEEN_INTERRUPTS = 0.1
 _BYTES_SHOWN = 2000
 
@@ -94,6 +99,10 @@ def _watch() -> None:
         return
     os.lseek(1, max(0, os.fstat(1).st_size - _BYTES_SHOWN), os.SEEK_SET)
     last_words = os.read(1, _BYTES_SHOWN).decode(errors="replace").strip()
+    # JAX aborts every process of a cluster that has lost one.
+    if "CoordinationService" in last_words:
+        print(f"keras-capsules: error: {LOST_WORKER}", file=sys.stderr)
+        return
     print(
         "keras-capsules: error: The process crashed or was killed, as happens when memory runs "
         f"out. {_LESS_MEMORY} Repeat a `train` command to go on from its last whole epoch.",

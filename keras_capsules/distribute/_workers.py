@@ -12,6 +12,7 @@ from pathlib import Path
 import keras
 import numpy as np
 
+from _keras_capsules_exits import LOST_WORKER
 from keras_capsules._common.arguments import invalid
 from keras_capsules._common.backend import is_on_tensorflow, tensorflow
 from keras_capsules._common.data_parallel import num_devices, num_processes
@@ -115,10 +116,7 @@ def naming_lost_workers(strategy: Strategy) -> Iterator[None]:
     except Exception as error:
         if len(worker_names(strategy)) == 1 or not _is_lost_connection(error):
             raise
-        raise ConnectionError(
-            "Lost contact with another worker. Run the same command again on all of them, and "
-            "they will go on from the last whole epoch."
-        ) from error
+        raise ConnectionError(LOST_WORKER) from error
 
 
 def from_all_workers(strategy: Strategy, number: int) -> list[int]:

@@ -51,7 +51,7 @@ class SpreadLoss(ClassLoss):
         # The arguments of the last `MarginSchedule`, or None if the margin is fixed.
         self._schedule: Config | None = {} if margin is None else None
         value = FIRST_MARGIN if margin is None else number("margin", margin, 0, 1)
-        self.margin = keras.Variable(value, dtype="float32", trainable=False, name="margin")
+        self.margin = new_margin(value)
 
     def get_config(self) -> Config:
         return {
@@ -73,3 +73,7 @@ class SpreadLoss(ClassLoss):
         pairs = pairs * (1 - ops.eye(activations.shape[1], dtype=self.dtype))
         shortfalls = ops.relu(ops.cast(self.margin, self.dtype) - leads)
         return ops.sum(pairs * ops.square(shortfalls), axis=(1, 2))
+
+
+def new_margin(value: float) -> keras.Variable:
+    return keras.Variable(value, dtype="float32", trainable=False, name="margin")

@@ -65,10 +65,17 @@ def test_every_other_kind_of_model_exports(name, tmp_path):
 
 
 @pytest.mark.release
+@pytest.mark.filterwarnings("ignore:The TFLite file has poor agreement")
 def test_export_under_a_distribution(eight_devices, tmp_path):
-    keras.distribution.set_distribution(eight_devices)
     options = {"quantization": "int8", "calibration_data": X, "min_agreement": 0}
-    assert kc.export.to_tflite(tiny_classifier(), tmp_path / "a.tflite", **options).max_error < 0.03
+    local = tiny_classifier()
+    expected = kc.export.to_tflite(local, tmp_path / "local.tflite", **options)
+    keras.distribution.set_distribution(eight_devices)
+    model = tiny_classifier()
+    model.set_weights(local.get_weights())
+    report = kc.export.to_tflite(model, tmp_path / "model.tflite", **options)
+    assert report.max_error == pytest.approx(expected.max_error, abs=1e-5)
+    assert_close(*(kc.export.TFLiteModel(x.path).predict(X) for x in (report, expected)), atol=0)
 
 
 @pytest.mark.release

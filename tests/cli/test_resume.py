@@ -8,7 +8,7 @@ import pytest
 
 from tests.cli.commands import train
 from tests.distribute.cluster import workers
-from tests.support import assert_close, only_on, run_python
+from tests.support import BACKEND, assert_close, only_on, run_python
 
 FILES = {"model.keras", "model.tflite", "results.json", "report.html"}
 
@@ -73,7 +73,10 @@ def test_one_of_two_workers_is_killed(folder, victim, shares_a_disk):
     with workers(command, *homes) as both:
         both[victim].wait_until(lambda: "Epoch 4/30" in both[victim].log.read_text())
         both[victim].process.kill()
-        assert "Lost contact with another worker" in both[1 - victim].output(status=1)
+        status = -signal.SIGABRT if BACKEND == "jax" else 1
+        output = both[1 - victim].output(status=status)
+        assert "Lost contact with another worker" in output
+        assert "memory runs out" not in output
     backups = sorted(folder.parent.glob("*/runs/1/backup/*/*/state.npz"))
     assert [each.parent.name for each in backups] == ["worker-0", "worker-1"]
     if not shares_a_disk:

@@ -11,6 +11,7 @@ from keras_capsules._common.arguments import by_name, invalid
 from keras_capsules._common.data_parallel import active_data_parallel, split_in_step
 from keras_capsules._common.types import Config, Tensor
 from keras_capsules.callbacks._margin_schedule import spread_losses
+from keras_capsules.losses._spread import new_margin
 from keras_capsules.models._training.forward_pass import LastForwardPass
 from keras_capsules.models._training.placement import adapted_arguments, distribution_for
 from keras_capsules.models._training.replicas import num_replicas, train_step_on_replica
@@ -250,11 +251,18 @@ class CapsuleModel(keras.Model):
         distribution = distribution_for(x, self._data_parallel)
         try:
             with distribution.scope() if distribution else contextlib.nullcontext():
+                self._place_margins()
                 yield
         finally:
             self.jax_state_sync()
             # Otherwise a later failure would restore this state over newer weights.
             self._jax_state = None
+
+    def _place_margins(self) -> None:
+        """On JAX, moves the margin of a loss that was made outside the scope to the weights."""
+        for loss in spread_losses(self) if self.weights else ():
+            if loss.margin.value.sharding.device_set != self.weights[0].value.sharding.device_set:
+                loss.margin = new_margin(float(loss.margin.numpy()))
 
     def _purge_model_variables(self, *args: Any, **kwargs: Any) -> None:
         """Does nothing. On JAX, Keras would empty the variables, and a failed step lose them.
