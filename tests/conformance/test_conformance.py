@@ -227,3 +227,21 @@ def test_tflite(case, tmp_path):
     named = dict(zip(names, keras.tree.flatten(x), strict=True))
     runner = kc.export.TFLiteModel(report.path)
     assert_close(runner.predict(named if isinstance(x, list) else x), model(x), atol=ROUNDING)
+
+
+def test_inside_a_users_layer_that_states_no_shape(case):
+    """Keras then traces `call` to infer the shape, with a symbolic batch size on JAX."""
+
+    class Block(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.inner = case.model()
+
+        def call(self, inputs):
+            return self.inner(inputs)
+
+    block = Block()
+    found, expected = block(case.symbolic()), block.inner(case.symbolic())
+    assert [x.shape for x in keras.tree.flatten(found)] == [
+        x.shape for x in keras.tree.flatten(expected)
+    ]

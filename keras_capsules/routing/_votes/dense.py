@@ -30,7 +30,9 @@ def dense_votes(operands: Operands, positions: int = 1) -> Votes:
     if current_form().is_exported:
         return StoredVotes(operands)
     _, parents, child_dim, dim = kernel.shape
-    batch = operands.children.shape[0] or _ASSUMED_BATCH * positions
+    # An unknown batch size is None on TensorFlow, and a symbol while Keras infers shapes on JAX.
+    rows = operands.children.shape[0]
+    batch = rows if isinstance(rows, int) and rows else _ASSUMED_BATCH * positions
     kernel_dominates = batch <= _SMALL_BATCH and math.prod(kernel.shape) >= _LARGE_KERNEL
     if kernel_dominates and current_form().is_unfused:
         return SmallBatchVotes(operands)
