@@ -12,7 +12,6 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from _keras_capsules_exits import LOST_WORKER
 from keras_capsules._common.arguments import invalid
 from keras_capsules._common.backend import is_on_tensorflow, tensorflow
 from keras_capsules._common.data_parallel import num_devices, num_processes
@@ -116,6 +115,8 @@ def naming_lost_workers(strategy: Strategy) -> Iterator[None]:
     except Exception as error:
         if len(worker_names(strategy)) == 1 or not _is_lost_connection(error):
             raise
+        from _keras_capsules_exits import LOST_WORKER
+
         raise ConnectionError(LOST_WORKER) from error
 
 

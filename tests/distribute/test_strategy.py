@@ -4,7 +4,6 @@ from unittest import mock
 import pytest
 
 import _keras_capsules_launcher as launcher
-from keras_capsules._common.arguments import _flags
 from keras_capsules.distribute import _strategy, get_strategy
 from tests.support import tf
 
@@ -134,4 +133,7 @@ def test_bad_arguments(arguments):
 
 
 def test_the_command_offers_what_the_library_does():
-    assert (launcher.STRATEGIES, launcher.PRECISIONS) == (_strategy.STRATEGIES, _flags.PRECISIONS)
+    assert (launcher.STRATEGIES, launcher.PRECISIONS) == (
+        _strategy.STRATEGIES,
+        _strategy.PRECISIONS,
+    )
