@@ -327,6 +327,23 @@ def _add_export(commands: Any) -> Any:
     )
     _add_description_flags(export)
     export.add_argument(
+        "--pixel-input",
+        action="store_true",
+        help="take raw uint8 pixels, and scale them inside the file",
+    )
+    export.add_argument(
+        "--target",
+        metavar="NAME",
+        help="also compile for an NPU (ethos-u55, ethos-u65, ethos-u85, or with the number of "
+        "multipliers, as ethos-u55-256), or check in TFLite Micro (micro)",
+    )
+    export.add_argument(
+        "--max-memory",
+        type=_whole_number(1),
+        metavar="BYTES",
+        help="the SRAM or arena that the target may use",
+    )
+    export.add_argument(
         "--c-header", type=Path, metavar="FILE", help="also write a C array for TFLite Micro"
     )
     export.add_argument("--overwrite", action="store_true", help="replace earlier files")

@@ -45,6 +45,7 @@ class Family:
     steps: int
     rate: float = 3e-3
     loss: Any = None
+    y_test: Any = None
     exported: Callable[[Any], keras.Model] = lambda model: model
     agreement: Callable[[Any, Any], float] = same_top_class
 
@@ -84,20 +85,26 @@ def trained(name: str, family: Family, folder: Path, *, quick: bool) -> keras.Mo
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mnist", default="mnist", metavar="NAME_OR_PATH")
     parser.add_argument("--fashion", default="fashion-mnist", metavar="NAME_OR_PATH")
+    parser.add_argument("--gtsrb", metavar="PATH", help="traffic signs, as `datasets.load` takes")
     parser.add_argument(
         "--models", type=Path, default=Path("runs/export_models"), help="keeps the trained models"
     )
     parser.add_argument("--quick", action="store_true", help="next to no training, to try it out")
 
 
-def families(mnist: str, fashion: str) -> dict[str, Callable[[], Family]]:
-    """Takes the names or folders of the two data sets."""
+def families(mnist: str, fashion: str, gtsrb: str | None = None) -> dict[str, Callable[[], Family]]:
+    """Takes the names or folders of the data sets. Traffic signs are left out without theirs."""
     load = functools.cache(kc.datasets.load)
 
     def images(source: str, build: Any, steps: int, rate: float = 3e-3, **sizes: Any) -> Family:
         data = load(source)
         model = build(data.input_shape, data.num_classes, decoder=False, **sizes)
-        return Family(model, data.x_train, data.y_train, data.x_test, steps, rate)
+        x, y = data.x_train, data.y_train
+        if source == gtsrb:
+            # Its files are sorted by class, and both training and calibration take the first ones.
+            order = np.random.default_rng(0).permutation(len(y))
+            x, y = x[order], y[order]
+        return Family(model, x, y, data.x_test[:], steps, rate, y_test=data.y_test)
 
     deep = {"filters": 32, "cell_capsules": 8, "capsule_dim": 16}
     matrix = {"primary_capsules": 8, "conv_capsules": (8, 8), "stem_padding": "valid"}
@@ -108,6 +115,10 @@ def families(mnist: str, fashion: str) -> dict[str, Callable[[], Family]]:
         "control_points": 3,
     }
     group |= {"hidden_activation": "relu", "normalize_features": True}
+    signs: dict[str, Callable[[], Family]] = {}
+    if gtsrb is not None:
+        signs["signs_small"] = lambda: images(gtsrb, kc.models.compact_capsnet, 6000, capsule_dim=8)
+        signs["signs_efficient"] = lambda: images(gtsrb, kc.models.efficient_capsnet, 1800)
     return {
         "compact": lambda: images(fashion, kc.models.compact_capsnet, 5000),
         "capsnet": lambda: images(mnist, kc.models.capsnet, 500, 1e-3),
@@ -121,6 +132,7 @@ def families(mnist: str, fashion: str) -> dict[str, Callable[[], Family]]:
         "constellation": _constellation,
         "transforming": lambda: _transforming(load(mnist)),
         "segmenter": _segmenter,
+        **signs,
     }
 
 
@@ -145,7 +157,9 @@ def _text() -> Family:
         ]
     )
     loss = kc.losses.MarginLoss()
-    return Family(model, tokens[2000:], labels[2000:], tokens[:2000], 600, loss=loss)
+    return Family(
+        model, tokens[2000:], labels[2000:], tokens[:2000], 600, loss=loss, y_test=labels[:2000]
+    )
 
 
 def _volumes() -> Family:
@@ -161,7 +175,7 @@ def _volumes() -> Family:
         ]
     )
     loss = kc.losses.MarginLoss()
-    return Family(model, data.x_train, data.y_train, data.x_test, 2500, 5e-3, loss)
+    return Family(model, data.x_train, data.y_train, data.x_test, 2500, 5e-3, loss, data.y_test)
 
 
 def _stacked(data: kc.datasets.Dataset) -> Family:

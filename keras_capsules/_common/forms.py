@@ -27,7 +27,7 @@ class Form:
 
     device: Literal["cpu", "accelerator"]
     backend: str
-    file: Literal["float", "integer"] | None = None
+    file: Literal["float", "int8", "int16"] | None = None
 
     @property
     def is_exported(self) -> bool:
@@ -37,7 +37,7 @@ class Form:
     @property
     def is_integer(self) -> bool:
         """True if tensors will be quantized, and so too coarse to hold a variance or a square."""
-        return self.file == "integer"
+        return self.file in ("int8", "int16")
 
     @property
     def uses_cache_blocks(self) -> bool:

@@ -28,6 +28,9 @@ _FLAGS = {
     "image_size": "--image-size",
     "input_offset": "--input-offset",
     "input_scale": "--input-scale",
+    "max_memory": "--max-memory",
+    "pixel_input": "--pixel-input",
+    "target": "--target",
     "min_agreement": "--min-agreement",
     "quantization": "--quantization",
 }

@@ -18,6 +18,7 @@ from keras_capsules.cli._saved import (
     results_beside,
 )
 from keras_capsules.export import ExportError, ExportReport, to_c_header, to_tflite
+from keras_capsules.export._targets.target import compiled_path
 
 
 def export(arguments: argparse.Namespace) -> None:
@@ -25,15 +26,17 @@ def export(arguments: argparse.Namespace) -> None:
     if not has_tensorflow():
         raise ExportError(NO_TENSORFLOW)
     output = (arguments.output or source.with_suffix(".tflite")).expanduser()
-    for path in filter(None, (output, arguments.c_header)):
+    compiled = arguments.target and compiled_path(output, arguments.target)
+    for path in filter(None, (output, compiled, arguments.c_header)):
         if path.expanduser().resolve() == source.resolve():
             raise ValueError(f"'{path}' would replace the model. Give it another name.")
         if path.expanduser().is_file() and not arguments.overwrite:
             raise FileExistsError(f"'{path}' exists. Choose another name, or pass --overwrite.")
 
     if (header := arguments.c_header) is not None:
-        if header.expanduser().resolve() == output.resolve():
-            raise ValueError(f"--c-header must be another file than the output, '{output}'.")
+        for path in filter(None, (output, compiled)):
+            if header.expanduser().resolve() == path.resolve():
+                raise ValueError(f"--c-header must be another file than the output, '{path}'.")
         if arguments.quantization not in ("float32", "int8") or arguments.batch_size is None:
             raise ValueError("--c-header needs --quantization float32 or int8, and a fixed batch.")
     # Open the header first, so that a bad path is found before the slow conversion.
@@ -41,7 +44,8 @@ def export(arguments: argparse.Namespace) -> None:
         report = _converted(source, output, arguments)
         print(report)
         if temporary:
-            methods = to_c_header(report.path, temporary)
+            is_for_npu = report.target is not None and report.target.cycles is not None
+            methods = to_c_header(compiled if is_for_npu else report.path, temporary)
             print(f"{header}: model_data, and model_register_ops for {', '.join(methods)}")
 
 
@@ -66,5 +70,8 @@ def _converted(source: Path, output: Path, arguments: argparse.Namespace) -> Exp
         quantization=arguments.quantization,
         batch_size=arguments.batch_size,
         float_routing=arguments.float_routing,
+        pixel_input=arguments.pixel_input,
+        target=arguments.target,
+        max_memory=arguments.max_memory,
         **options,
     )

@@ -3,24 +3,35 @@
 import json
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Self
 
 from keras_capsules._common.arguments import number, positive_number, spelled
 from keras_capsules._common.export_hooks import output_info
 from keras_capsules._common.labels import checked_names
+from keras_capsules.export._tflite.flatbuffer import File
+from keras_capsules.export._tflite.standard_metadata import (
+    LABELS_FILE,
+    labels_text,
+    standard_metadata,
+)
+from keras_capsules.export._tflite.versions import min_runtime_version
 
 _ENTRY = "keras_capsules"
 
 
 @dataclass(frozen=True)
 class Description:
-    """Stored as JSON in the file's metadata. The model takes `raw * input_scale + input_offset`."""
+    """Stored as JSON in the file's metadata. The model takes `raw * input_scale + input_offset`.
+
+    With `pixel_input`, the file applies that itself, and so stores a scale of 1 and no offset.
+    """
 
     class_names: list[str] | None = None
     input_scale: float | None = None
     input_offset: float = 0.0
     threshold: float | None = None
+    pixel_input: bool = False
 
     @classmethod
     def checked(cls, model: Any, class_names: Any, input_scale: Any, input_offset: Any) -> Self:
@@ -41,8 +52,19 @@ class Description:
             **{each.name: entries[each.name] for each in fields(cls) if each.name in entries}
         )
 
-    def as_metadata(self) -> dict[str, bytes]:
-        return {_ENTRY: json.dumps({"format": 1, **asdict(self)}).encode()}
+    def attached_to(self, file: File, model_name: str) -> File:
+        """Returns the file with our own metadata, the standard kind, and the runtime it needs."""
+        stored = replace(self, input_scale=1.0, input_offset=0.0) if self.pixel_input else self
+        scaling = None if stored.input_scale is None else (stored.input_scale, stored.input_offset)
+        names = self.class_names or []
+        metadata = {
+            # The converter pads this entry to 16 bytes, so readers expect that.
+            "min_runtime_version": min_runtime_version(file.ops).encode().ljust(16, b"\0"),
+            "TFLITE_METADATA": standard_metadata(file.graph, model_name, len(names), scaling),
+            _ENTRY: json.dumps({"format": 1, **asdict(stored)}).encode(),
+        }
+        labels = {LABELS_FILE: labels_text(names)} if names else {}
+        return replace(file, metadata=metadata, attachments=labels)
 
     def check_classes(self, shapes: Iterable[tuple[int, ...]]) -> None:
         """Takes the shapes of the model's outputs."""

@@ -1,5 +1,6 @@
 """The exporter: convert, inspect, run, compare, and only then write."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -24,9 +25,14 @@ from keras_capsules.export._conversion.model_copy import all_layers, float32_cop
 from keras_capsules.export._conversion.scopes import routing_layers
 from keras_capsules.export._description import Description
 from keras_capsules.export._inputs import ModelInputs, Samples, count_samples, is_lazy_data
+from keras_capsules.export._pixels import as_pixels, as_random_pixels
 from keras_capsules.export._report import ExportError, ExportReport, ExportWarning
+from keras_capsules.export._targets.ethos_u import compile_for_npu
+from keras_capsules.export._targets.micro import check_in_micro
+from keras_capsules.export._targets.target import checked_target, compiled_path
 from keras_capsules.export._tflite.flatbuffer import write
 from keras_capsules.export._tflite.graph import highest_rank
+from keras_capsules.export._tflite.versions import min_runtime_version
 from keras_capsules.export._verification import verdict
 from keras_capsules.export._verification.compare import (
     check_finite,
@@ -54,6 +60,9 @@ def to_tflite(
     class_names: Sequence[Any] | None = None,
     input_scale: float | None = None,
     input_offset: float = 0.0,
+    pixel_input: bool = False,
+    target: str | None = None,
+    max_memory: int | None = None,
 ) -> ExportReport:
     """Writes a TFLite file of builtin ops, after running it in LiteRT beside Keras.
 
@@ -86,14 +95,22 @@ def to_tflite(
             `CapsuleClassifier`.
         input_scale: Stored in the file, which does not apply it. It tells a reader that the
             model takes `raw * input_scale + input_offset`, so 1 / 255 suits pixels in 0..1.
+        pixel_input: Have the file take raw `uint8` pixels, and apply `input_scale` and
+            `input_offset` itself. An int8 file then gives `uint8` too. The data that you pass here
+            stays on the model's scale.
+        target: `"ethos-u55"`, `"ethos-u65"` or `"ethos-u85"` also compiles the file with Arm's
+            Vela, to `model.ethos-u55.tflite` or the like. Add your chip's number of multipliers,
+            as in `"ethos-u55-256"`. `"micro"` runs the file in TFLite Micro, and writes
+            `model.micro.h`. They need the extras `ethos-u` and `micro`.
+        max_memory: The bytes of SRAM, or of arena, that the target may use.
 
     Returns:
         The file's size and ops, and its agreement with Keras.
 
     Raises:
         ExportError: An op has no builtin or integer form, the file does not run or is
-            refused for its agreement, the model does not fit the labels, or TensorFlow is not
-            installed.
+            refused for its agreement, the model does not fit the labels or the target, or
+            TensorFlow or the target's tool is not installed.
 
     Warns:
         ExportWarning: The file follows the model poorly, or the data seems on another scale.
@@ -125,6 +142,12 @@ def to_tflite(
         )
     float_layers = routing_layers(model) if float_routing else []
     description = Description.checked(model, class_names, input_scale, input_offset)
+    if boolean("pixel_input", pixel_input):
+        if description.input_scale is None:
+            fix = "Pass 1 / 255 for a model of pixels in 0..1, or 1 if it scales them itself."
+            raise invalid("input_scale", f"given with {spelled('pixel_input', True)}", None, fix)
+        description = replace(description, pixel_input=True)
+    hardware = checked_target(target, max_memory, quantization, batch_size)
     inputs = ModelInputs(model)
     labelled = calibration_data if verification_data is None else verification_data
     if verification_labels is not None and (labelled is None or is_lazy_data(labelled)):
@@ -134,11 +157,18 @@ def to_tflite(
             f"{type(labelled).__name__}."
         )
     calibration, verification = _read_data(inputs, calibration_data, verification_data)
+    fed = verification
+    if pixel_input:
+        argument = "calibration_data" if verification_data is None else "verification_data"
+        if labelled is None:
+            calibration = verification = as_random_pixels(verification, description)
+        fed = as_pixels(argument, verification, description)
 
     if not has_tensorflow():
         raise ExportError(f"{NO_TENSORFLOW} {_save_beside(model, path)}")
 
-    with replacing(path) as temporary:
+    with contextlib.ExitStack() as files:
+        temporary = files.enter_context(replacing(path))
         run_keras = functools.partial(
             keras_outputs, functools.partial(forward, float32_copy(model), inputs.structure)
         )
@@ -161,15 +191,15 @@ def to_tflite(
                 f"{spelled('float_routing')} found no op of the layer '{float_layers[0].name}'. "
                 "Call it as an attribute of its model or layer, and not through another object."
             )
-        size = temporary.write_bytes(write(file))
-        found = file_outputs(temporary, verification, list(expected))
+        temporary.write_bytes(content := write(file))
+        found = file_outputs(temporary, fed, list(expected))
         comparisons = {name: compare(found[name], expected[name], kinds[name]) for name in expected}
         errors = np.concatenate([np.abs(found[x] - expected[x]).ravel() for x in expected])
         agreements = [x.agreement for x in comparisons.values() if x.agreement is not None]
         report = ExportReport(
             path=Path(path).expanduser(),
             quantization=quantization,
-            size_bytes=size,
+            size_bytes=len(content),
             ops=_counted(op.name for op in file.ops),
             float_ops=_counted(op.name for op in file.ops if op.touches_float),
             float_layers=tuple(each.name for each in float_layers),
@@ -181,6 +211,7 @@ def to_tflite(
             relative_error=max(each.relative_error for each in comparisons.values()),
             keras_accuracy=labels.accuracy(expected[labels.output]) if labels else None,
             file_accuracy=labels.accuracy(found[labels.output]) if labels else None,
+            min_runtime_version=min_runtime_version(file.ops),
         )
 
         # The file is not yet in place, so that a refusal here writes nothing.
@@ -202,6 +233,15 @@ def to_tflite(
             if min_agreement > 0 and (guesses or (is_strict and is_unusable)):
                 raise verdict.refusal(report, lines, loss.explanation)
             verdict.warn(report, lines, loss.explanation)
+
+        if hardware is not None:
+            beside = compiled_path(report.path, hardware.name)
+            if hardware.npu:
+                outcome, compiled = compile_for_npu(hardware, file, beside)
+            else:
+                outcome, compiled = check_in_micro(hardware, file, content, beside, fed, found)
+            files.enter_context(replacing(beside)).write_bytes(compiled)
+            report = replace(report, target=outcome)
     return report
 
 

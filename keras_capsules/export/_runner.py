@@ -3,6 +3,7 @@
 import os
 import struct
 import time
+import warnings
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from keras_capsules._common.arguments import positive_int, positive_number
 from keras_capsules._common.types import Array
 from keras_capsules.export._array_checks import check_equal_counts, checked_samples
 from keras_capsules.export._description import Description
-from keras_capsules.export._tflite.flatbuffer import read_metadata
+from keras_capsules.export._tflite.flatbuffer import is_compiled_for_npu, read_metadata
 
 _DYNAMIC_BATCH = 32
 
@@ -31,7 +32,7 @@ class TFLiteModel:
 
     Attributes:
         class_names: As given to `to_tflite`, or None.
-        input_scale: Likewise. `predict` does not apply it.
+        input_scale: Likewise. `predict` does not apply it. It is 1 for a file of raw pixels.
         input_offset: Likewise.
         threshold: That of an `anomaly.Scorer`, or None.
     """
@@ -48,6 +49,11 @@ class TFLiteModel:
             self._run = new_interpreter().get_signature_runner()
             description = Description.from_metadata(read_metadata(content))
         except (RuntimeError, ValueError, struct.error) as error:
+            if is_compiled_for_npu(content):
+                raise ValueError(
+                    f"'{self.path}' is compiled for an Ethos-U, and runs only on that NPU. Open "
+                    "the plain file that was written beside it."
+                ) from error
             raise ValueError(
                 f"'{self.path}' is not a complete TFLite file with one signature "
                 f"({str(error).strip()}). Write it again with `kc.export.to_tflite`."
@@ -55,6 +61,7 @@ class TFLiteModel:
         self._new_interpreter = new_interpreter
         self.class_names, self.threshold = description.class_names, description.threshold
         self.input_scale, self.input_offset = description.input_scale, description.input_offset
+        self._takes_pixels = description.pixel_input
         self._inputs = self._run.get_input_details()
         self._outputs = self._run.get_output_details()
 
@@ -71,13 +78,15 @@ class TFLiteModel:
         """Runs the file.
 
         Args:
-            x: An array of samples, on the scale that the Keras model takes. For
-                several inputs, a dict of them by name.
+            x: An array of samples, on the scale that the Keras model takes, or raw pixels if
+                the file was written with `pixel_input`. For several inputs, a dict of them by name.
 
         Returns:
             A float32 array, or a dict of them by name if there are several outputs.
         """
         inputs = self._checked_inputs(x)
+        if self._takes_pixels:
+            self._warn_of_scaled_pixels(inputs)
         count = len(next(iter(inputs.values())))
         batch_size = int(next(iter(self._inputs.values()))["shape_signature"][0])
         if batch_size < 0:
@@ -119,6 +128,16 @@ class TFLiteModel:
             interpreter.invoke()
             moments.append(time.perf_counter())
         return float(np.median(np.diff(moments)))
+
+    def _warn_of_scaled_pixels(self, inputs: Mapping[str, Array]) -> None:
+        for name, values in inputs.items():
+            is_scaled = values.size and (values.min() < 0 or values.max() <= 1)
+            if self._inputs[name]["dtype"] == np.uint8 and is_scaled and (values % 1).any():
+                warnings.warn(
+                    f"'{self.path}' takes raw pixels from 0 to 255, and scales them itself. "
+                    f"Received: values from {values.min():.3g} to {values.max():.3g}.",
+                    stacklevel=3,
+                )
 
     def _checked_inputs(self, x: Any) -> dict[str, Array]:
         names = sorted(self._inputs)

@@ -27,7 +27,7 @@ class UnitVectors(Group):
 
 def unit_or_zero(vectors: Tensor, least: float = MIN_LENGTH) -> Tensor:
     """Normalises vectors. Very short ones become zero, which every rotation preserves."""
-    if current_form().is_integer:
+    if current_form().file == "int16":
         directions, lengths = split_vectors(vectors)
         return ops.where(ops.expand_dims(lengths, -1) > least, directions, 0.0)
     return vectors * _inverse_length(ops.sum(vectors * vectors, -1, keepdims=True), least)

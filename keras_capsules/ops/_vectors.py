@@ -1,8 +1,9 @@
 """Lengths and squashes, whose values and gradients are finite from zero to the largest float.
 
-Each has three forms. Keras scales huge vectors down before it squares them. A float file leaves
-that out, so that XNNPACK has a kernel for every op. An integer file uses L2_NORMALIZATION, because
-a square needs twice the bits of its root, and microcontrollers have no integer square root.
+Each has three forms. Keras scales huge vectors down before it squares them. Float and int8 files
+have the plain formula: XNNPACK has a float kernel for each op, and the quantizer fuses them
+into one function of the length. An int16 file normalises the vector instead, because a square needs
+twice the bits of its root.
 """
 
 import keras
@@ -50,8 +51,11 @@ def exponential_squash(x: Tensor, axis: int = -1) -> Tensor:
     """
     x = _as_vectors(x, axis)
     vectors = upcast(x)
-    new_length = 1.0 - ops.exp(-_length(vectors, axis))
-    return ops.cast(_direction(vectors, axis) * new_length, dtype_of(x))
+    lengths = _length(vectors, axis)
+    new_lengths = 1.0 - ops.exp(-lengths)
+    if current_form().file == "int8":
+        return vectors * (new_lengths / lengths)
+    return ops.cast(_direction(vectors, axis) * new_lengths, dtype_of(x))
 
 
 def length(x: Tensor, axis: int = -1) -> Tensor:
@@ -92,6 +96,8 @@ def safe_to_square(poses: Tensor) -> Tensor:
 def split_vectors(x: Tensor) -> tuple[Tensor, Tensor]:
     """Returns directions and lengths. Unlike `length`, a zero vector's is exactly zero."""
     directions = _direction(x, -1)
+    if current_form().file == "int8":
+        return directions, ops.sqrt(ops.sum(x * x, -1))
     return directions, ops.sum(x * directions, -1)
 
 
@@ -102,10 +108,10 @@ def _squash(x: Tensor, axis: int) -> Tensor:
             x = x * shrink
             squared = _squared_length(x, axis)
             return x * (ops.sqrt(squared + EPSILON) / (shrink * shrink + squared))
-        case "float":
+        case "float" | "int8":
             squared = _squared_length(x, axis)
             return x * (ops.sqrt(squared + EPSILON) / (1.0 + squared))
-        case "integer":
+        case "int16":
             # Normalising [x, 1] gives y = x / sqrt(1 + |x|^2), and squash(x) is y |y|.
             x = ops.moveaxis(x, axis, -1)
             padding = [(0, 0)] * (len(x.shape) - 1) + [(0, 1)]
@@ -118,9 +124,9 @@ def _length(x: Tensor, axis: int) -> Tensor:
         case None:
             scale = _overflow_scale(x, axis)
             return scale * ops.sqrt(_squared_length(x / scale, axis) + EPSILON)
-        case "float":
+        case "float" | "int8":
             return ops.sqrt(_squared_length(x, axis) + EPSILON)
-        case "integer":
+        case "int16":
             # L2_NORMALIZATION takes the last axis only.
             x = ops.moveaxis(x, axis, -1)
             projected = ops.sum(x * _unit(x), -1, keepdims=True)
@@ -129,7 +135,7 @@ def _length(x: Tensor, axis: int) -> Tensor:
 
 def _direction(x: Tensor, axis: int) -> Tensor:
     """Returns `x / length(x)`."""
-    if current_form().is_integer:
+    if current_form().file == "int16":
         return ops.moveaxis(_unit(ops.moveaxis(x, axis, -1)), -1, axis)
     if not current_form().is_exported:
         x = x / _overflow_scale(x, axis)

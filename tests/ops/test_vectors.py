@@ -51,7 +51,7 @@ def test_one_capsule_changes_no_other(rng):
     assert np.argwhere(differs).tolist() == [[1, 2]]
 
 
-@pytest.mark.parametrize("file", [None, "float", "integer"])
+@pytest.mark.parametrize("file", [None, "float", "int8", "int16"])
 @pytest.mark.parametrize("axis", [1, -1, -2])
 def test_every_form_gives_the_same_values(rng, file, axis):
     x = rng.standard_normal((2, 3, 4, 5)).astype("float32")

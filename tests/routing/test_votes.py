@@ -128,7 +128,7 @@ def test_a_small_batch_changes_neither_poses_nor_gradients(routing, rng):
         assert_close(small, outputs_and_gradients(layer, x, layer.trainable_weights), atol=1e-4)
 
 
-@pytest.mark.parametrize("file", [None, "float", "integer"])
+@pytest.mark.parametrize("file", [None, "float", "int8", "int16"])
 def test_gaussians(votes_and_truth, rng, file):
     votes, truth = votes_and_truth
     logits, prior = rng.standard_normal((BATCH, CHILDREN, PARENTS)), rng.random((BATCH, PARENTS))

@@ -9,11 +9,13 @@ from keras_capsules._common.arguments import spelled
 from keras_capsules._common.backend import is_on_tensorflow
 from keras_capsules.export._conversion.child import convert_in_child
 from keras_capsules.export._conversion.convert import MODES, Conversion, convert
-from keras_capsules.export._conversion.scopes import stays_float
+from keras_capsules.export._conversion.scopes import name_after_layers, stays_float
 from keras_capsules.export._description import Description
 from keras_capsules.export._inputs import Samples
+from keras_capsules.export._pixels import pixel_input_name
 from keras_capsules.export._report import ExportError
 from keras_capsules.export._tflite.flatbuffer import File, read
+from keras_capsules.export._tflite.pixel_input import with_pixel_input
 from keras_capsules.export._tflite.quantizer import quantized
 from keras_capsules.export._tflite.ranks import with_few_axes
 from keras_capsules.export._verification.precision_loss import (
@@ -52,7 +54,12 @@ def assemble(
         pairs = {first: second for first, second in pairs.items() if first.shape == second.shape}
         return precision_loss(exact, ends, graph, pairs, samples, outputs)
 
-    return replace(file, graph=graph.without_names(), metadata=description.as_metadata()), find_loss
+    finished = graph
+    if description.pixel_input:
+        scaling = description.input_scale or 1, description.input_offset
+        finished = with_pixel_input(graph, pixel_input_name(conversion.samples), *scaling)
+    name_after_layers(finished)
+    return description.attached_to(replace(file, graph=finished), model.name), find_loss
 
 
 def _in_float(model: keras.Model, conversion: Conversion) -> File:

@@ -78,7 +78,7 @@ def convert(model: keras.Model, conversion: Conversion) -> bytes:
     traced = _copy_to_trace(model, conversion.float_routing)
 
     def serve(*inputs: Tensor) -> dict[str, Tensor]:
-        with use_form(file="integer" if mode.integer_dtype else "float"):
+        with use_form(file=mode.integer_dtype or "float"):
             return forward(traced, conversion.structure, dict(zip(samples, inputs, strict=True)))
 
     signature = [

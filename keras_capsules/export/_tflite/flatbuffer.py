@@ -1,13 +1,17 @@
 """Reading and writing the bytes of a TFLite file."""
 
 import functools
+import io
+import struct
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from keras_capsules.export._tflite.graph import Graph, Op, QuantizationParams, Value
+from keras_capsules.export._tflite.graph import ETHOS_U_OP, Graph, Op, QuantizationParams, Value
+from keras_capsules.export._tflite.versions import op_version
 
 SIGNATURE = "serving_default"
 
@@ -18,11 +22,12 @@ _LARGEST_SHORT_CODE = 127
 
 @dataclass
 class File:
-    """A file's main graph, the bodies of its loops and branches, and its metadata."""
+    """A file's main graph, the bodies of its loops and branches, its metadata and its labels."""
 
     graph: Graph
     bodies: list[Graph] = field(default_factory=list)
     metadata: Mapping[str, bytes] = field(default_factory=dict)
+    attachments: Mapping[str, bytes] = field(default_factory=dict)
 
     @property
     def ops(self) -> list[Op]:
@@ -43,8 +48,22 @@ def read_metadata(content: bytes) -> dict[str, bytes]:
     return _metadata_of(_schema().ModelT.InitFromPackedBuf(content, 0))
 
 
+def is_compiled_for_npu(content: bytes) -> bool:
+    """True for a whole file that Vela wrote, which LiteRT cannot run."""
+    try:
+        return any(op.name == ETHOS_U_OP for op in read(content).ops)
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError, struct.error):
+        return False
+
+
 def write(file: File) -> bytes:
-    return _Writer(file).content()
+    stream = io.BytesIO(_Writer(file).content())
+    if file.attachments:
+        # The metadata standard appends its files as a ZIP archive, without compression.
+        with zipfile.ZipFile(stream, "a") as archive:
+            for name, content in file.attachments.items():
+                archive.writestr(zipfile.ZipInfo(name), content)
+    return stream.getvalue()
 
 
 def numbered(graph: Graph) -> dict[Value, int]:
@@ -74,7 +93,9 @@ def _read_graph(model: Any, graph: Any, signature: Any) -> Graph:
             for side in (op.inputs, op.outputs)
         )
         options = op.builtinOptions or op.builtinOptions2
-        ops.append(Op(name, inputs, outputs, options, code.version))  # type: ignore[arg-type]
+        name = code.customCode.decode() if name == "CUSTOM" else name
+        layer = next((each.name.rpartition("/")[0] for each in outputs if each), None) or None
+        ops.append(Op(name, inputs, outputs, options, code.version, layer))  # type: ignore[arg-type]
     return Graph(ends[0], ends[1], ops)
 
 
@@ -103,7 +124,7 @@ class _Writer:
         self._buffers: dict[bytes, int] = {b"": 0}
         self._versions: dict[str, int] = {}
         for op in file.ops:
-            self._versions[op.name] = max(op.version, self._versions.get(op.name, 1))
+            self._versions[op.name] = max(op_version(op), self._versions.get(op.name, 1))
 
     def content(self) -> bytes:
         import flatbuffers
@@ -161,6 +182,7 @@ class _Writer:
         stored = None
         if (quantization := value.quantization) is not None:
             scale = np.atleast_1d(quantization.scale).astype("float32")
+            scale = scale[:1] if (scale == scale[0]).all() else scale
             stored = _new(
                 "QuantizationParameters",
                 scale=scale,

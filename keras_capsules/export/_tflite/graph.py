@@ -8,6 +8,9 @@ import numpy as np
 
 from keras_capsules._common.types import Array
 
+# The custom op into which Vela gathers all that an Ethos-U runs.
+ETHOS_U_OP = "ethos-u"
+
 
 @dataclass(frozen=True, eq=False)
 class QuantizationParams:
@@ -42,6 +45,22 @@ class Value:
     def is_float(self) -> bool:
         return "float" in self.dtype
 
+    @property
+    def scale(self) -> float:
+        """That of a quantized tensor with one scale."""
+        return float(self.quantization.scale) if self.quantization else 1.0
+
+    @property
+    def zero_point(self) -> int:
+        return int(self.quantization.zero_point) if self.quantization else 0
+
+    @property
+    def number(self) -> float | None:
+        """The value of a float constant that has only one, and otherwise None."""
+        if self.data is None or not self.is_float or not self.data.size:
+            return None
+        return float(self.data.flat[0]) if (self.data == self.data.flat[0]).all() else None
+
     def like(self, **changes: Any) -> "Value":
         """Returns a new tensor to compute, which differs from this one by `changes`."""
         changes.setdefault("data", None)
@@ -57,6 +76,7 @@ class Op:
         inputs: With None for an optional one that is absent.
         options: An object of LiteRT's schema, such as `Conv2DOptionsT`.
         version: The least version of the kernel that can run it.
+        layer: The name of the Keras layer that it came from, in a finished file.
     """
 
     name: str
@@ -64,6 +84,7 @@ class Op:
     outputs: list[Value]
     options: Any = None
     version: int = 1
+    layer: str | None = None
 
     @property
     def tensors(self) -> list[Value]:
@@ -92,21 +113,19 @@ class Graph:
                 kept.append(op)
         return replace(self, ops=kept[::-1])
 
-    def without_names(self) -> "Graph":
-        """Removes the names of inner tensors, which can outweigh a small model's weights."""
-        names = {
-            value: name for side in (self.inputs, self.outputs) for name, value in side.items()
-        }
-        for value in (*names, *(each for op in self.ops for each in op.tensors)):
-            value.name = names.get(value, "")
-        return self
-
 
 def constant(
     values: Any, dtype: str = "float32", quantization: QuantizationParams | None = None
 ) -> Value:
     data = np.asarray(values, dtype)
     return Value("constant", data.shape, dtype, data, quantization)
+
+
+def new_op(name: str, inputs: Sequence[Any], output: Value, settings: Any = None) -> Op:
+    """Gives arithmetic its default options, which LiteRT does not assume."""
+    if settings is None and name in ("ADD", "SUB", "MUL", "DIV"):
+        settings = options(name.title())
+    return Op(name, list(inputs), [output], settings)
 
 
 def reshape(source: Value, target: Value) -> Op:

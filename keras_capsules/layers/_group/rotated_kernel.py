@@ -13,8 +13,11 @@ from dataclasses import dataclass
 import numpy as np
 from keras import ops
 
+from keras_capsules._common.forms import current_form
 from keras_capsules._common.types import Array, Tensor
-from keras_capsules.groups._unit_vectors import planar_unit_or_zero
+from keras_capsules.groups._unit_vectors import planar_unit_or_zero, unit_or_zero
+from keras_capsules.layers._common.window import Window
+from keras_capsules.ops._grouped import times_own_kernel
 from keras_capsules.ops._vectors import safe_to_square
 
 # For each band, the signs with which `_band_taps` adds an orbit's four taps.
@@ -31,6 +34,8 @@ class _Band:
 
 def convolve_rotated(features: Tensor, poses: Tensor, kernel: Tensor, side: int) -> Tensor:
     """Returns `(batch, height, width, filters)`; the arguments are `PoseAlignedConv2D`'s."""
+    if current_form().file == "int8":
+        return _convolve_rounding_twice(features, poses, kernel, side)
     batch, height, width, channels = ops.shape(features)
     points, types, filters = kernel.shape[0], poses.shape[-2], kernel.shape[-1]
     reach = side // 2
@@ -67,6 +72,32 @@ def convolve_rotated(features: Tensor, poses: Tensor, kernel: Tensor, side: int)
             weights = ops.reshape(weights, (weights.shape[0], types, 1, ops.shape(taps)[1]))
             outputs = outputs + ops.reshape(interpolated(band.kernel, taps, weights), (filters, -1))
     return ops.reshape(ops.transpose(outputs), (batch, height, width, filters))
+
+
+def _convolve_rounding_twice(features: Tensor, poses: Tensor, kernel: Tensor, side: int) -> Tensor:
+    """Spreads the taps over the control points, and then applies the kernel.
+
+    This takes more products than the bands do, but an int8 file would round each of their sums.
+    """
+    (points, _, channels, filters), types, taps = kernel.shape, poses.shape[-2], side * side
+    # Where each tap lands on the kernel, as a row and a column, is linear in the pose.
+    dy, dx = np.indices((side, side)).reshape(2, taps) - side // 2
+    scale = (points - 1) / 2 / (side // 2 * math.sqrt(2))
+    turns = np.repeat(scale * np.array([[dy, dx], [-dx, dy]])[:, :, None], points, 2)
+    places = np.tile(np.repeat(np.arange(points) - (points - 1) / 2, taps), 2)
+    units = unit_or_zero(ops.reshape(poses, (-1, 2)))
+    distances = ops.matmul(units, turns.reshape(2, -1).astype("float32")) - places.astype("float32")
+    rows, columns = ops.split(ops.relu(1.0 - ops.abs(distances)), 2, axis=1)
+    weights = ops.reshape(rows, (-1, points, 1, taps)) * ops.reshape(columns, (-1, 1, points, taps))
+
+    patches = Window((side, side), (1, 1), "same", (1, 1)).patches(features)
+    spread = ops.matmul(
+        ops.reshape(weights, (-1, types * points * points, taps)),
+        ops.reshape(patches, (-1, taps, channels)),
+    )
+    kernel = ops.swapaxes(ops.reshape(kernel, (-1, types, filters // types)), 0, 1)
+    outputs = times_own_kernel(ops.reshape(spread, (-1, types, kernel.shape[1])), kernel)
+    return ops.reshape(outputs, (-1, *features.shape[1:3], filters))
 
 
 def _band_taps(first: Tensor, second: Tensor, third: Tensor, fourth: Tensor) -> list[Tensor]:

@@ -1,8 +1,8 @@
 """The softmax of a matrix convolution, in which all windows that cover a capsule compete for it."""
 
-import itertools
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from keras import ops
@@ -10,6 +10,8 @@ from keras import ops
 from keras_capsules._common.types import Tensor
 from keras_capsules.layers._common.window import Window
 from keras_capsules.routing._votes.softmax_scopes import SoftmaxScope
+
+_Combine = Callable[[Tensor, Tensor], Tensor]
 
 
 class OverlappingWindows(SoftmaxScope):
@@ -28,8 +30,6 @@ class OverlappingWindows(SoftmaxScope):
     def __init__(self, window: Window, shape: Sequence[Any]) -> None:
         self._window = window
         self._batch, *self._grid, self._types = shape
-        self._num_edges = math.prod((*window.output_grid(self._grid), *window.kernel_size))
-        self._edges, self._exists = _edges_by_position(window, self._grid)
 
     def num_positions(self, dtype: str) -> Tensor:
         children = math.prod(self._window.kernel_size) * self._types
@@ -51,40 +51,38 @@ class OverlappingWindows(SoftmaxScope):
 
     def _max(self, values: Tensor) -> Tensor:
         """Gives each edge the largest value among the edges that read the same input position."""
-        gathered = ops.where(self._exists, self._gathered(values), -math.inf)
-        return self._spread(ops.max(gathered, 1, initial=-math.inf), values)
+        return self._across_windows(values, ops.maximum, -math.inf)
 
     def _sum(self, values: Tensor) -> Tensor:
-        gathered = self._gathered(values) * ops.cast(self._exists, values.dtype)
-        return self._spread(ops.sum(gathered, 1), values)
+        return self._across_windows(values, ops.add, 0)
 
-    def _gathered(self, values: Tensor) -> Tensor:
-        """Returns `(batch, edges_of_a_position, positions, types)`."""
-        by_edge = ops.reshape(values, (self._batch, self._num_edges, self._types))
-        return ops.take(by_edge, self._edges, axis=1)
+    def _across_windows(self, values: Tensor, combine: _Combine, neutral: float) -> Tensor:
+        """Combines the edges at each input position, and cuts the result into windows again."""
+        window, x = self._window, values
+        outputs = window.output_grid(self._grid)
+        for axis, taps in enumerate(window.kernel_size):
+            done = self._batch * math.prod(self._grid[:axis])
+            channels = math.prod(window.kernel_size[axis + 1 :]) * self._types
+            later = math.prod(outputs[axis + 1 :])
+            x = ops.swapaxes(ops.reshape(x, (done * outputs[axis], later, taps, channels)), 1, 2)
+            x = ops.reshape(x, (done, outputs[axis], taps, later * channels))
+            x = functools.reduce(combine, self._on_input_axis(x, axis, neutral))
+        grid = ops.reshape(x, (self._batch, *self._grid, self._types))
+        return ops.reshape(window.patches(grid), ops.shape(values))
 
-    def _spread(self, by_position: Tensor, like: Tensor) -> Tensor:
-        grid = ops.reshape(by_position, (self._batch, *self._grid, self._types))
-        return ops.reshape(self._window.patches(grid), ops.shape(like))
+    def _on_input_axis(self, x: Tensor, axis: int, neutral: float) -> Iterator[Tensor]:
+        """Moves `(rows, outputs, taps, channels)` to the positions that the taps read.
 
-
-def _edges_by_position(window: Window, grid: Sequence[Any]) -> tuple[Tensor, Tensor]:
-    """Lists the edges that read each input position, as `(most_edges, positions)`.
-
-    Positions with fewer edges fill up with edge 0. The second table marks the real ones.
-    """
-    # These are the offsets of the taps that can meet at one position, a whole stride apart.
-    steps = list(
-        itertools.product(*map(range, [0] * window.rank, window.kernel_size, window.strides))
-    )
-    flat_positions = ops.arange(math.prod(grid), dtype="int32")
-    outputs, taps, exists = 0, 0, True
-    for axis, count in enumerate(window.output_grid(grid)):
-        side, stride = window.kernel_size[axis], window.strides[axis]
-        position = flat_positions // math.prod(grid[axis + 1 :]) % grid[axis]
-        tap = position % stride + ops.array([[each[axis]] for each in steps], "int32")
-        output = (position - tap * window.dilation_rate[axis]) // stride
-        exists = (tap < side) & (output >= 0) & (output < count) & exists
-        outputs, taps = outputs * count + output, taps * side + tap
-    edges = ops.where(exists, outputs * math.prod(window.kernel_size) + taps, 0)
-    return edges, ops.expand_dims(exists, 2)
+        Taps that are less than a stride apart never meet, so they move together. This uses slices
+        and padding, since an NPU cannot gather.
+        """
+        stride, size = self._window.strides[axis], self._grid[axis]
+        rows, outputs, taps, channels = ops.shape(x)
+        for first in range(0, taps, stride):
+            part = x[:, :, first : first + stride]
+            if gap := stride - min(stride, taps - first):
+                part = ops.pad(part, [(0, 0), (0, 0), (0, gap), (0, 0)], constant_values=neutral)
+            part = ops.reshape(part, (rows, outputs * stride, channels))
+            margins = (first * self._window.dilation_rate[axis], self._window.spans[axis] + stride)
+            part = ops.pad(part, [(0, 0), margins, (0, 0)], constant_values=neutral)
+            yield ops.slice(part, (0, 0, 0), (rows, size, channels))

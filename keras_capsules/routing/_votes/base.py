@@ -170,6 +170,7 @@ class Votes(ABC):
         if not isinstance(logits, int | float | None):
             log_weights = self.log_normalize(logits) + log_or_floor(self.activations)
             log_weights = reordered(log_weights, self._link_order, PARENTS_FIRST)
+            weights = ops.exp(log_weights)
         votes = self._by_parent
         return fit_in_integers(votes, weights, log_weights, variance_floor, self._link_order)
 

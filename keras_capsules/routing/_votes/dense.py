@@ -10,6 +10,7 @@ from keras import ops
 
 from keras_capsules._common.forms import current_form
 from keras_capsules._common.types import Tensor
+from keras_capsules.ops._grouped import times_own_kernel
 from keras_capsules.ops._vectors import times_own_matrix
 from keras_capsules.routing._votes.base import Operands, Votes, lazy_property
 from keras_capsules.routing._votes.blocks import Blocks
@@ -27,6 +28,8 @@ def dense_votes(operands: Operands, positions: int = 1) -> Votes:
     kernel = operands.kernel
     if len(kernel.shape) == 3:
         return SharedKernelVotes(operands)
+    if current_form().file == "int8" and positions > 1:
+        return ConvolvedVotes(operands)
     if current_form().is_exported:
         return StoredVotes(operands)
     _, parents, child_dim, dim = kernel.shape
@@ -165,6 +168,15 @@ class StoredVotes(Votes):
 
     def _weighted_sum(self, couplings: Tensor) -> Tensor:
         return ops.squeeze(ops.matmul(ops.expand_dims(couplings, 2), self._votes), 2)
+
+
+class ConvolvedVotes(StoredVotes):
+    """For an int8 file, where each matrix serves many positions."""
+
+    def materialize(self) -> Tensor:
+        children, parents, child_dim, dim = self.kernel.shape
+        kernel = ops.reshape(ops.swapaxes(self.kernel, 1, 2), (children, child_dim, -1))
+        return ops.reshape(times_own_kernel(self.children, kernel), (-1, children, parents, dim))
 
 
 class SmallBatchVotes(StoredVotes):

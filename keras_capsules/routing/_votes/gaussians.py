@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from keras import ops
 
+from keras_capsules._common.forms import current_form
 from keras_capsules._common.types import Tensor
-from keras_capsules.ops._reductions import divided, softmax
+from keras_capsules.ops._reductions import divided, log_softmax, softmax
 from keras_capsules.routing._votes.layout import PARENTS_FIRST, reordered
 from keras_capsules.routing._votes.moments import Moments
 
@@ -81,32 +82,45 @@ def fit_in_integers(
     link_order: tuple[int, ...],
 ) -> Gaussians:
     """Works with standard deviations, since variances can span a range of a million to one."""
-    mass, min_std = ops.sum(weights, 2), math.sqrt(variance_floor)
+    mass = ops.sum(weights, 2)
     if log_weights is None:
         shares = _normalized(weights, mass)
+        roots = ops.sqrt(shares)
     else:
         # The weights of a parent that no child favours round to zero, but it still needs a mean.
         shares = softmax(log_weights - math.log(_MIN_MASS), 2, leaky=True)
-    mean = ops.matmul(ops.expand_dims(shares, 2), votes)
+        # A share that rounds to zero can still add to the variance, if its vote is far away.
+        padded = ops.pad(log_weights - math.log(_MIN_MASS), [(0, 0), (0, 0), (0, 1)])
+        roots = ops.exp(0.5 * log_softmax(padded, 2))[..., :-1]
+    # With the children last, every op runs along long rows.
+    votes, shares = ops.swapaxes(votes, 2, 3), ops.expand_dims(shares, 2)
+    mean = ops.reshape(ops.matmul(shares, ops.swapaxes(votes, 2, 3)), (*ops.shape(votes)[:3], 1))
     offsets = votes - mean
-    terms = offsets * ops.expand_dims(ops.sqrt(shares), 3)
-    largest = ops.maximum(ops.max(ops.abs(terms), 2, keepdims=True), min_std)
-    terms, floor = terms / largest, min_std / largest
-    std = largest * ops.sqrt(ops.sum(terms * terms, 2, keepdims=True) + floor * floor)
-    std = ops.maximum(std, min_std)
+    std = _root_sum_of_squares(offsets * ops.expand_dims(roots, 2), variance_floor)
 
     def exponents() -> Tensor:
         scores = ops.clip(offsets * (1.0 / std), -_MAX_DISTANCE, _MAX_DISTANCE)
-        return ops.minimum(ops.sum(scores * scores, 3), _MAX_DISTANCE**2) * -0.5
+        return ops.minimum(ops.sum(scores * scores, 2), _MAX_DISTANCE**2) * -0.5
 
     return Gaussians(
         mass,
-        ops.squeeze(mean, 2),
-        lambda: ops.squeeze(std * std, 2),
+        ops.squeeze(mean, 3),
+        lambda: ops.squeeze(std * std, 3),
         ops.sum(ops.log(std), (2, 3)),
         exponents,
         link_order,
     )
+
+
+def _root_sum_of_squares(terms: Tensor, floor: float) -> Tensor:
+    """Returns `sqrt(sum(terms^2) + floor)` along the last axis, which it keeps."""
+    if current_form().file == "int8":
+        return ops.sqrt(ops.sum(terms * terms, 3, keepdims=True) + floor)
+    least = math.sqrt(floor)
+    largest = ops.maximum(ops.max(ops.abs(terms), 3, keepdims=True), least)
+    terms, rest = terms / largest, least / largest
+    root = ops.sqrt(ops.sum(terms * terms, 3, keepdims=True) + rest * rest)
+    return ops.maximum(largest * root, least)
 
 
 def log_or_floor(activations: Tensor) -> Tensor:

@@ -2,7 +2,9 @@
 
 from keras import ops
 
+from keras_capsules._common.forms import current_form
 from keras_capsules._common.types import Tensor
+from keras_capsules.ops._grouped import times_own_kernel
 from keras_capsules.ops._precision import dtype_of
 from keras_capsules.routing._votes.base import Operands, Votes, lazy_property
 from keras_capsules.routing._votes.layout import PARENTS_FIRST
@@ -42,6 +44,8 @@ class MatrixVotes(Votes):
     @lazy_property
     def _by_parent(self) -> Tensor:
         """Computes every vote, pose @ matrix, as `(parents, batch, children, 16)`."""
+        if current_form().file == "int8":
+            return ops.swapaxes(self._children_last(), 2, 3)
         # One wide product for each type is many times faster than a 4x4 one for each vote.
         types, parents = self.kernel.shape[:2]
         batch, children, _ = ops.shape(self.children)
@@ -55,6 +59,17 @@ class MatrixVotes(Votes):
         votes = ops.transpose(products, (1, 4, 0, 3, 2))
         votes = ops.reshape(votes, (parents, batch, children, POSE_DIM))
         return votes if self._offsets is None else votes + self._offsets
+
+    def _children_last(self) -> Tensor:
+        """Returns `(parents, batch, 16, children)`, the order in which an int8 file fits them."""
+        types, parents = self.kernel.shape[:2]
+        children = self.children.shape[1]
+        rows = ops.swapaxes(ops.reshape(self.children, (-1, children, 4, 4)), 1, 2)
+        kernel = ops.reshape(ops.swapaxes(self.kernel, 1, 2), (types, 4, parents * 4))
+        products = times_own_kernel(ops.reshape(rows, (-1, types, 4)), kernel)
+        votes = ops.transpose(ops.reshape(products, (-1, children, parents, 4)), (2, 0, 3, 1))
+        votes = ops.reshape(votes, (parents, -1, POSE_DIM, children))
+        return votes if self._offsets is None else votes + ops.transpose(self._offsets)
 
     def _weighted_sum(self, couplings: Tensor) -> Tensor:
         return ops.swapaxes(ops.sum(ops.expand_dims(couplings, 3) * self._by_parent, 2), 0, 1)

@@ -1,7 +1,5 @@
 """Runs a float graph on samples, to see how large each tensor gets."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from keras_capsules.export._inputs import Samples
@@ -11,7 +9,7 @@ from keras_capsules.export._tflite.quantizer.integer_types import Range
 from keras_capsules.export._tflite.tensor_values import runs
 
 # The range of each tensor. For a SOFTMAX op, it is the range of the largest logit in each row.
-ObservedRanges = Mapping[Value | Op, Range]
+ObservedRanges = dict[Value | Op, Range]
 
 # Logits below this value are masked. A row that is wholly masked must not widen the range.
 _MASKED = -1e8

@@ -62,13 +62,18 @@ class IntegerType:
         scale = _float32(max((high - low) / 255, min_scale))
         return QuantizationParams(scale, int(np.clip(round(-128 - low / scale), -128, 127)))
 
+    def span(self, value: Value) -> Range:
+        """Returns the real numbers at the ends of a quantized tensor's type."""
+        ends = Range(-self.largest - 1 - value.zero_point, self.largest - value.zero_point)
+        return ends.times(value.scale)
+
     def rounded(self, values: Any, quantization: QuantizationParams) -> Array:
         integers = (
             np.round(np.asarray(values, "float64") / quantization.scale) + quantization.zero_point
         )
         return np.asarray(integers.clip(-self.largest - 1, self.largest), self.dtype)
 
-    def constant(self, values: Any, quantization: QuantizationParams) -> Value:
+    def constant(self, values: Any, quantization: Any) -> Value:
         return constant(self.rounded(values, quantization), self.dtype, quantization)
 
 

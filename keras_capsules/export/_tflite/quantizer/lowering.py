@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_capsules.export._tflite.graph import Op, Value, constant, options, reshape
+from keras_capsules.export._tflite.graph import Op, Value, constant, new_op, options, reshape
 from keras_capsules.export._tflite.quantizer.calibration import ObservedRanges
 from keras_capsules.export._tflite.quantizer.integer_types import IntegerType
+from keras_capsules.export._tflite.quantizer.kernels import ACTIVATIONS
 
 # The int16 LOG and RSQRT interpolate a table, which is too coarse if the largest input is more than
 # this many times the smallest.
@@ -15,7 +16,6 @@ _MAX_TABLE_RATIO = 8
 _MAX_TABLE_LENGTH = 2**16
 # Smaller matrices stay in int16, since they tend to be constants of a formula.
 _MIN_WEIGHTS_FOR_INT8 = 4096
-_ACTIVATIONS = {1: (0, np.inf), 2: (-1, 1), 3: (0, 6)}
 
 
 def lowered(op: Op, observed: ObservedRanges, integer_type: IntegerType) -> list[Op]:
@@ -25,7 +25,7 @@ def lowered(op: Op, observed: ObservedRanges, integer_type: IntegerType) -> list
     _REWRITES[op.name](chain, *op.inputs)
     if not chain.ops:
         return [op]
-    if limits := _ACTIVATIONS.get(getattr(op.options, "fusedActivationFunction", 0)):
+    if limits := ACTIVATIONS.get(getattr(op.options, "fusedActivationFunction", 0)):
         chain.clip(chain.ops[-1].outputs[0], *limits)
     chain.ops[-1].outputs = op.outputs
     return chain.ops
@@ -42,10 +42,8 @@ class _Chain:
     def add(self, name: str, *inputs: Any, settings: Any = None, **changes: Any) -> Value:
         """Takes Python numbers as constants. The output is like the result, but for `changes`."""
         output = self.result.like(**changes)
-        if settings is None and name in ("ADD", "SUB", "MUL", "DIV"):
-            settings = options(name.title())
         values = [each if isinstance(each, Value) else constant(each) for each in inputs]
-        self.ops.append(Op(name, values, [output], settings))
+        self.ops.append(new_op(name, values, output, settings))
         return output
 
     def clip(self, x: Value, low: Any, high: Any, **changes: Any) -> Value:
@@ -79,12 +77,15 @@ def _prelu(chain: _Chain, x: Value, slopes: Value) -> None:
 
 
 def _l2_normalization(chain: _Chain, x: Value) -> None:
-    if not chain.integer_type.is_16_bit:
-        return
-    # Divide by the largest component first, or a short vector's squares would round to zero.
     per_vector: dict[str, Any] = {"shape": (*x.shape[:-1], 1)}
     along = {"settings": options("Reducer", keepDims=True), **per_vector}
     axis = constant([len(x.shape) - 1], "int32")
+    if not chain.integer_type.is_16_bit:
+        squared = chain.add("SUM", chain.add("MUL", x, x), axis, **along)
+        squared = chain.add("MAXIMUM", squared, 1e-12, **per_vector)
+        chain.add("MUL", x, chain.add("RSQRT", squared, **per_vector))
+        return
+    # Divide by the largest component first, or a short vector's squares would round to zero.
     largest = chain.add("REDUCE_MAX", chain.add("ABS", x), axis, **along)
     x = chain.add("DIV", x, chain.add("MAXIMUM", largest, 1e-6, **per_vector))
     squared = chain.add("SUM", chain.add("MUL", x, x), axis, **along)

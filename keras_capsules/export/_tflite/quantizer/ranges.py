@@ -10,8 +10,11 @@ import math
 from collections import defaultdict
 from collections.abc import Collection
 
+import numpy as np
+
 from keras_capsules.export._tflite.graph import Graph, Op, Value
 from keras_capsules.export._tflite.quantizer.calibration import ObservedRanges
+from keras_capsules.export._tflite.quantizer.functions import FUNCTION, Function
 from keras_capsules.export._tflite.quantizer.integer_types import IntegerType, Range
 from keras_capsules.export._tflite.quantizer.kernels import SAME_SCALE
 
@@ -32,9 +35,6 @@ def effective_ranges(
         # The calibration data may not have looked up every row of the table.
         if op.name == "GATHER" and op.inputs[0].data is not None:
             own[op.outputs[0]] = own[op.inputs[0]]
-        # XNNPACK is far faster, but needs a zero point of 0 in a product's second operand.
-        if op.name == "BATCH_MATMUL" and own[factor := op.inputs[1]].low < 0:
-            own[factor] = own[factor].joined(own[factor].times(-1))
     needs: dict[Value, set[Range]] = defaultdict(set)
     for value in graph.outputs.values():
         needs[value].add(own[value])
@@ -51,7 +51,7 @@ def effective_ranges(
         for place, value in enumerate(op.inputs):
             if value is None or not value.is_float:
                 continue
-            if op in stays_float:
+            if op in stays_float or (op.name, place) == ("SELECT_V2", 0):
                 needs[value].add(own[value])
             elif op.name in SAME_SCALE and op.name not in _AVERAGING:
                 needs[value].add(wanted)
@@ -59,7 +59,20 @@ def effective_ranges(
                 needs[value].add(
                     own[value].within(_limits(op, place, wanted, own, observed, integer_type))
                 )
-    return {value: chosen(value) for value in own}
+    ranges = {value: chosen(value) for value in own}
+    for value in _second_factors(graph):
+        if ranges[value].low < 0:
+            ranges[value] = ranges[value].joined(ranges[value].times(-1))
+    return ranges
+
+
+def _second_factors(graph: Graph) -> set[Value]:
+    """XNNPACK is far faster, but needs a zero point of 0 in a matrix product's second operand."""
+    found = {op.inputs[1] for op in graph.ops if op.name == "BATCH_MATMUL"}
+    for op in reversed(graph.ops):
+        if op.name in SAME_SCALE and found.intersection(op.outputs):
+            found.update(each for each in op.inputs if each is not None and each.is_float)
+    return found
 
 
 def _own_range(value: Value, observed: ObservedRanges, integer_type: IntegerType) -> Range:
@@ -82,14 +95,16 @@ def _limits(
     """Returns the bounds beyond which one input of `op` makes no difference."""
     # Relative to 1, exp(-depth) rounds to zero in this integer type.
     depth = math.log(4 * (integer_type.largest + 1)) + 1
-    other = own[op.inputs[1 - place]] if op.name in ("ADD", "SUB", "MUL") else _ANYTHING
+    other = own[op.inputs[1 - place]] if op.name in ("ADD", "SUB") else _ANYTHING
+    if op.name == FUNCTION and op.options.reduction is None:
+        return _where_it_changes(op.options, own[op.inputs[0]], wanted)
     match op.name:
         case "ADD" | "SUB":
             other = other.times(-1) if (op.name, place) == ("SUB", 0) else other
             term = Range(wanted.low - other.high, wanted.high - other.low)
             return term.times(-1) if (op.name, place) == ("SUB", 1) else term
-        case "MUL" if other.low == other.high != 0:
-            return wanted.times(1 / other.low)
+        case "MUL" if factor := op.inputs[1 - place].number:
+            return wanted.times(1 / factor)
         case "EXP" if wanted.high > 0:
             return Range(math.log(wanted.high) - depth, math.inf)
         case "SOFTMAX" if math.isfinite(least := observed[op].low):
@@ -101,3 +116,14 @@ def _limits(
         case "RELU" | "RELU6":
             return Range(0, wanted.high)
     return _ANYTHING
+
+
+def _where_it_changes(function: Function, span: Range, wanted: Range) -> Range:
+    """Returns the bounds beyond which a function stays within a quarter of an output level."""
+    arguments = np.linspace(*span, 1024)
+    values = function(arguments).clip(*wanted)
+    is_flat = np.abs(values - values[[0, -1], None]) <= (wanted.high - wanted.low) / 1024
+    if is_flat.all(1).any():
+        return _ANYTHING
+    first, last = np.argmin(is_flat[0]) - 1, len(arguments) - np.argmin(is_flat[1, ::-1])
+    return Range(float(arguments[max(first, 0)]), float(arguments[min(last, len(arguments) - 1)]))

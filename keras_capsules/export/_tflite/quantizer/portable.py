@@ -1,0 +1,102 @@
+"""Rewrites the ops that only move values, where Ethos-U or TFLite Micro lacks them.
+
+The results stay exactly the same.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from keras_capsules.export._tflite.graph import Graph, Op, constant, new_op, options, reshape
+from keras_capsules.export._tflite.ranks import with_few_axes
+
+# XNNPACK joins at most this many tensors at once.
+_MAX_JOINED = 5
+
+
+def with_portable_moves(graph: Graph) -> Graph:
+    def rewritten(op: Op) -> list[Op]:
+        is_static = not any(-1 in each.shape for each in op.tensors)
+        if op.name not in _REWRITES or op.touches_float or not is_static:
+            return [op]
+        return _REWRITES[op.name](op)
+
+    return with_few_axes(with_few_axes(graph).rewritten(rewritten))
+
+
+def _broadcast(op: Op) -> list[Op]:
+    x, (result,) = op.inputs[0], op.outputs
+    if x.dtype != "int8":
+        return [op]
+    sizes = (1,) * (len(result.shape) - len(x.shape)) + x.shape
+    repeats = [whole // size for whole, size in zip(result.shape, sizes, strict=True)]
+    # Each axis splits into its repeats and its own size, and a sum with zeros fills the former.
+    spread = x.like(shape=tuple(each for size in sizes for each in (1, size)))
+    shape = tuple(each for count in repeats for each in (count, 1))
+    zeros = constant(np.full(shape, x.zero_point), x.dtype, x.quantization)
+    filled = result.like(shape=tuple(np.multiply(spread.shape, shape).tolist()))
+    return [reshape(x, spread), new_op("ADD", [spread, zeros], filled), reshape(filled, result)]
+
+
+def _concatenation(op: Op) -> list[Op]:
+    if len(op.inputs) <= _MAX_JOINED:
+        return [op]
+    ops, parts, axis = [], [], op.options.axis
+    for start in range(0, len(op.inputs), _MAX_JOINED):
+        first, *others = group = op.inputs[start : start + _MAX_JOINED]
+        shape = list(first.shape)
+        shape[axis] = sum(each.shape[axis] for each in group)
+        parts.append(op.outputs[0].like(shape=tuple(shape)) if others else first)
+        if others:
+            ops.append(replace(op, inputs=group, outputs=parts[-1:]))
+    return ops + _concatenation(replace(op, inputs=parts))
+
+
+def _mean(op: Op) -> list[Op]:
+    """Ethos-U averages only over the height and width of a single image."""
+    (x, axes), (result,) = op.inputs, op.outputs
+    if axes.data is None:
+        return [op]
+    first, *_, last = sorted(2 * (axes.data.ravel() % len(x.shape)).tolist())
+    if last - first + 1 != axes.data.size or (len(x.shape), x.shape[0], first, last) == (
+        4,
+        1,
+        1,
+        2,
+    ):
+        return [op]
+    before, terms, after = _around(x.shape, first, last + 1)
+    rows, means = x.like(shape=(1, before, terms, after)), result.like(shape=(1, before, 1, after))
+    mean = Op("MEAN", [rows, constant([2], "int32")], [means], options("Reducer", keepDims=True))
+    return [reshape(x, rows), mean, reshape(means, result)]
+
+
+def _select(op: Op) -> list[Op]:
+    """TFLite Micro cannot select integers, as an embedding does to wrap negative indices."""
+    (mask, first, second), (result,) = op.inputs, op.outputs
+    if result.dtype != "int32" or {each.shape for each in op.inputs} != {result.shape}:
+        return [op]
+    ones, gap, shift = (result.like() for _ in range(3))
+    return [
+        new_op("CAST", [mask], ones),
+        new_op("SUB", [first, second], gap),
+        new_op("MUL", [gap, ones], shift),
+        new_op("ADD", [second, shift], result),
+    ]
+
+
+def _around(shape: Sequence[int], start: int, stop: int) -> tuple[int, int, int]:
+    """Merges the axes before `start`, those up to `stop`, and the rest."""
+    return math.prod(shape[:start]), math.prod(shape[start:stop]), math.prod(shape[stop:])
+
+
+_REWRITES: dict[str, Callable[[Op], list[Op]]] = {
+    "BROADCAST_TO": _broadcast,
+    "CONCATENATION": _concatenation,
+    "MEAN": _mean,
+    "SELECT": _select,
+    "SELECT_V2": _select,
+    "TILE": _broadcast,
+}
