@@ -85,7 +85,6 @@ def trained(name: str, family: Family, folder: Path, *, quick: bool) -> keras.Mo
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mnist", default="mnist", metavar="NAME_OR_PATH")
     parser.add_argument("--fashion", default="fashion-mnist", metavar="NAME_OR_PATH")
-    parser.add_argument("--gtsrb", metavar="PATH", help="traffic signs, as `datasets.load` takes")
     parser.add_argument(
         "--models", type=Path, default=Path("runs/export_models"), help="keeps the trained models"
     )

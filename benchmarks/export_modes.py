@@ -6,9 +6,7 @@ Prints a Markdown table. Leave the machine idle for the last minute, when it tim
 """
 
 import argparse
-import bisect
 import contextlib
-import importlib.util
 import io
 import sys
 import tempfile
@@ -84,27 +82,10 @@ def ops_outside_xnnpack(path: Path) -> list[str]:
     return [name for name in reached.values() if name != "DELEGATE"]
 
 
-def micro_arena_kb(path: Path) -> int:
-    """Returns the smallest arena that TFLite Micro accepts."""
-    from tflite_micro import runtime
-
-    def fits(kilobytes: int) -> bool:
-        try:
-            runtime.Interpreter.from_file(str(path), arena_size=1024 * kilobytes)
-        except RuntimeError:
-            return False
-        return True
-
-    return bisect.bisect_left(range(4096), True, lo=8, key=fits)
-
-
-def print_runtimes(compact: dict[str, Cell]) -> None:
+def print_ops_outside_xnnpack(compact: dict[str, Cell]) -> None:
     for mode in ("float32", "int8"):
-        path = compact[mode].path
-        outside = ops_outside_xnnpack(path)
+        outside = ops_outside_xnnpack(compact[mode].path)
         print(f"compact, {mode}: {len(outside)} ops outside XNNPACK {sorted(set(outside))}")
-        if importlib.util.find_spec("tflite_micro"):
-            print(f"compact, {mode}: an arena of {micro_arena_kb(path)} KB in TFLite Micro")
 
 
 def print_layer_latency(peer: Path | None, path: Path) -> None:
@@ -150,7 +131,7 @@ def main() -> None:
         print()
         print_layer_latency(arguments.peer, Path(folder, "layer.tflite"))
         if "compact" in rows:
-            print_runtimes(rows["compact"])
+            print_ops_outside_xnnpack(rows["compact"])
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ TURNS = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
 
 
 class Classifier:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, input_scale: float | None = None) -> None:
         content = path.read_bytes()
         try:
             self.run = Interpreter(model_content=content).get_signature_runner()
@@ -41,18 +41,33 @@ class Classifier:
             )
         ((self.input_name, self.input),) = inputs.items()
         (self.output,) = outputs.values()
-        self.description = read_description(content)
+        self.path, self.description = path, read_description(content)
+        self.description["input_scale"] = input_scale or self.description["input_scale"]
 
     def scores(self, path: Path) -> Any:
+        return self.as_scores(self.output_for(self.input_for(path)))[0]
+
+    def input_for(self, path: Path) -> Any:
+        """Returns an image as the input tensor holds it."""
+        if self.description["input_scale"] is None:
+            raise ValueError(
+                f"'{self.path}' does not say how to scale pixels. Export it with `input_scale`, "
+                "or pass --input-scale: 0.003922 for a model of pixels in 0..1."
+            )
         x = self.pixels(path) * self.description["input_scale"] + self.description["input_offset"]
         scale, zero_point = self.input["quantization"]
         if scale:
             limits = np.iinfo(self.input["dtype"])
             x = np.clip(np.round(x / scale) + zero_point, limits.min, limits.max)
-        batch = np.broadcast_to(x, self.input["shape"]).astype(self.input["dtype"])
-        (scores,) = self.run(**{self.input_name: batch}).values()
+        return np.broadcast_to(x, self.input["shape"]).astype(self.input["dtype"])
+
+    def output_for(self, batch: Any) -> Any:
+        (output,) = self.run(**{self.input_name: batch}).values()
+        return output
+
+    def as_scores(self, output: Any) -> Any:
         scale, zero_point = self.output["quantization"]
-        return (scores[0].astype("float32") - zero_point) * (scale or 1)
+        return (output.astype("float32") - zero_point) * (scale or 1)
 
     def pixels(self, path: Path) -> Any:
         _, height, width, channels = self.input["shape"]
@@ -137,17 +152,10 @@ def main() -> None:
     parser.add_argument("--input-scale", type=float, help="for 0..255, if the file names none")
     arguments = parser.parse_args()
     try:
-        classifier = Classifier(arguments.model)
-        description = classifier.description
-        description["input_scale"] = arguments.input_scale or description["input_scale"]
-        if description["input_scale"] is None:
-            raise ValueError(
-                f"'{arguments.model}' does not say how to scale pixels. Export it with "
-                "`input_scale`, or pass --input-scale: 0.003922 for a model of pixels in 0..1."
-            )
+        classifier = Classifier(arguments.model, arguments.input_scale)
         for path in arguments.images:
             scores = classifier.scores(path)
-            names = description["class_names"] or range(len(scores))
+            names = classifier.description["class_names"] or range(len(scores))
             print(f"{path}\t{names[scores.argmax()]}\t{scores.max():.2f}")
     except (OSError, ValueError) as error:
         parser.exit(1, f"{parser.prog}: error: {error}\n")

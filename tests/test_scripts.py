@@ -90,7 +90,15 @@ def test_export_benchmark(tmp_path):
     table = run_python("-m", "benchmarks.export_modes", *arguments, cwd=tmp_path).stdout
     assert re.search(r"\| compact \| \d+ · 100.0% · ", table)
     assert "compact, float32: 0 ops" in table
-    assert "compact, int8: 0 ops" not in table
+    assert "compact, int8: 2 ops outside XNNPACK ['SOFTMAX']" in table
+
+
+@pytest.mark.release
+def test_edge_benchmark(tmp_path):
+    pytest.importorskip("tflite_micro")
+    arguments = ["--quick", "--fashion", "digits", "--only", "compact"]
+    table = run_python("-m", "benchmarks.edge", *arguments, cwd=tmp_path).stdout
+    assert re.search(r"\| compact \| [\d.]+% \| .* \| 0 · 0 \| ", table)
 
 
 @pytest.mark.parametrize("baseline", [TiledBaseline, EinsumBaseline])

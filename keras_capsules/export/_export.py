@@ -147,7 +147,11 @@ def to_tflite(
             fix = "Pass 1 / 255 for a model of pixels in 0..1, or 1 if it scales them itself."
             raise invalid("input_scale", f"given with {spelled('pixel_input', True)}", None, fix)
         description = replace(description, pixel_input=True)
-    hardware = checked_target(target, max_memory, quantization, batch_size)
+    if target is None and max_memory is not None:
+        raise invalid("max_memory", f"given with {spelled('target')} only", max_memory)
+    hardware = (
+        None if target is None else checked_target(target, max_memory, quantization, batch_size)
+    )
     inputs = ModelInputs(model)
     labelled = calibration_data if verification_data is None else verification_data
     if verification_labels is not None and (labelled is None or is_lazy_data(labelled)):

@@ -44,16 +44,16 @@ class TFLiteModel:
         num_threads = positive_int("num_threads", num_threads)
         # LiteRT would map a path into memory, and crash if the file were replaced.
         content = self.path.read_bytes()
+        if is_compiled_for_npu(content):
+            raise ValueError(
+                f"'{self.path}' is compiled for an Ethos-U, and runs only on that NPU. Open the "
+                "plain file that was written beside it."
+            )
         new_interpreter = partial(Interpreter, model_content=content, num_threads=num_threads)
         try:
             self._run = new_interpreter().get_signature_runner()
             description = Description.from_metadata(read_metadata(content))
         except (RuntimeError, ValueError, struct.error) as error:
-            if is_compiled_for_npu(content):
-                raise ValueError(
-                    f"'{self.path}' is compiled for an Ethos-U, and runs only on that NPU. Open "
-                    "the plain file that was written beside it."
-                ) from error
             raise ValueError(
                 f"'{self.path}' is not a complete TFLite file with one signature "
                 f"({str(error).strip()}). Write it again with `kc.export.to_tflite`."

@@ -11,7 +11,8 @@ from keras import ops
 
 from keras_capsules._common.arguments import invalid
 from keras_capsules._common.forms import current_form
-from keras_capsules._common.types import Tensor
+from keras_capsules._common.saving import saveable
+from keras_capsules._common.types import Config, Tensor
 from keras_capsules.ops._precision import dtype_of, upcast
 
 # Added under every square root, whose slope at zero is infinite.
@@ -35,6 +36,8 @@ def squash(x: Tensor, axis: int = -1) -> Tensor:
         array([0.5769, 0.7692], dtype=float32)
     """
     x = _as_vectors(x, axis)
+    if keras.backend.is_keras_tensor(x):
+        return VectorFunction("squash", axis)(x)
     return ops.cast(_squash(upcast(x), axis), dtype_of(x))
 
 
@@ -50,12 +53,11 @@ def exponential_squash(x: Tensor, axis: int = -1) -> Tensor:
         array([0.596 , 0.7946], dtype=float32)
     """
     x = _as_vectors(x, axis)
+    if keras.backend.is_keras_tensor(x):
+        return VectorFunction("exponential_squash", axis)(x)
     vectors = upcast(x)
-    lengths = _length(vectors, axis)
-    new_lengths = 1.0 - ops.exp(-lengths)
-    if current_form().file == "int8":
-        return vectors * (new_lengths / lengths)
-    return ops.cast(_direction(vectors, axis) * new_lengths, dtype_of(x))
+    new_length = 1.0 - ops.exp(-_length(vectors, axis))
+    return ops.cast(_direction(vectors, axis) * new_length, dtype_of(x))
 
 
 def length(x: Tensor, axis: int = -1) -> Tensor:
@@ -75,7 +77,34 @@ def length(x: Tensor, axis: int = -1) -> Tensor:
         5.0
     """
     x = _as_vectors(x, axis)
+    if keras.backend.is_keras_tensor(x):
+        return VectorFunction("length", axis)(x)
     return ops.cast(ops.squeeze(_length(upcast(x), axis), axis), dtype_of(x))
+
+
+@saveable
+class VectorFunction(keras.Operation):
+    """One of the functions above as a single node of a functional model.
+
+    Recorded op by op, it would keep the form that it had when the model was built.
+    """
+
+    def __init__(self, function: str, axis: int, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.function, self.axis = function, axis
+
+    def call(self, x: Tensor) -> Tensor:
+        functions = {each.__name__: each for each in (squash, exponential_squash, length)}
+        return functions[self.function](x, self.axis)
+
+    def compute_output_spec(self, x: Tensor) -> keras.KerasTensor:
+        shape = list(x.shape)
+        if self.function == "length":
+            del shape[self.axis]
+        return keras.KerasTensor(tuple(shape), x.dtype)
+
+    def get_config(self) -> Config:
+        return {"function": self.function, "axis": self.axis, "name": self.name}
 
 
 def safe_to_multiply(poses: Tensor) -> Tensor:

@@ -165,7 +165,9 @@ def test_without_batch_statistics_the_pixel_range_tells(path):
 
 def test_a_small_output_is_judged_by_itself(path):
     inputs = keras.Input((4, 3))
-    scores = keras.layers.Dense(2000, "softmax")(inputs)
+    scores = keras.layers.Dense(2000, "sigmoid", bias_initializer=keras.initializers.Constant(-7))(
+        inputs
+    )
     model = keras.Model(inputs, {"large": 100 * inputs, "scores": scores})
     with pytest.raises(ExportWarning, match="'scores' is off by"):
         to_tflite(model, path, quantization="int8", calibration_data=X)

@@ -112,3 +112,24 @@ def test_the_users_model_is_never_changed_during_export(tmp_path):
     assert ("CONV_2D" in report.ops, report.float_layers) == (True, (watched[2].name,))
     assert len(states) >= 2
     assert all(each == [("float16", False)] * 3 for each in states)
+
+
+def test_moves_that_an_npu_lacks_are_rewritten_exactly(rng, tmp_path):
+    inputs = keras.Input((120,))
+    x, flat = ops.reshape(inputs, (-1, 2, 3, 4, 5)), ops.reshape(inputs, (-1, 12, 10))
+    results = [
+        flat[:, 1:, 1::3],
+        flat[:, -2, :-1:2],
+        x[:, :, ::2, 1::2, ::2],
+        ops.tile(flat[:, :2, :3], (1, 2, 3)),
+        layers.Lambda(lambda x: ops.broadcast_to(x[:, :1], (ops.shape(x)[0], 4, 10)), (4, 10))(
+            flat
+        ),
+        ops.concatenate([flat[:, each : each + 1] for each in reversed(range(11))], 1),
+    ]
+    model = keras.Model(inputs, [layers.Flatten()(each) for each in results])
+    # Every tensor then has the same range, so nothing is rounded but the input.
+    data = np.concatenate([np.ones((1, 120)), -np.ones((1, 120)), rng.uniform(-1, 1, (9, 120))])
+    options = {"quantization": "int8", "calibration_data": data, "min_agreement": 0}
+    path = tmp_path / "m.tflite"
+    assert to_tflite(model, path, **options).max_error < 0.51 / 127

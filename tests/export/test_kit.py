@@ -123,3 +123,27 @@ def test_compare(run):
     assert len(rows) == 7
     assert rows["float32"][1:3] == ["100.00%", *rows["Keras"]]
     assert int(rows["int8"][0].replace(",", "")) < int(rows["float16"][0].replace(",", ""))
+
+
+def test_checking_a_device(trained_model, digits, tmp_path):
+    options = {"quantization": "int8", "calibration_data": digits.x_train[:200]}
+    to_tflite(
+        trained_model, tmp_path / "m.tflite", input_scale=1 / 255, pixel_input=True, **options
+    )
+    pixels = np.round(255 * digits.x_test[:3, :, :, 0]).astype("uint8")
+    for number, each in enumerate(pixels):
+        Image.fromarray(each).save(tmp_path / f"{number}.png")
+
+    def check(step, *images, status=0):
+        script = ROOT / "export/check_device.py"
+        return run_python(script, step, "m.tflite", *images, cwd=tmp_path, status=status)
+
+    check("prepare", "0.png", "1.png", "2.png")
+    assert (tmp_path / "inputs.bin").read_bytes() == pixels.tobytes()
+    check("run")
+    assert "3 of 3 top classes agree\n100.0% of scores" in check("compare").stdout
+    outputs = (tmp_path / "outputs.bin").read_bytes()
+    (tmp_path / "outputs.bin").write_bytes(outputs[10:] + outputs[:10])
+    assert "more than the tolerance" in check("compare", status=1).stderr
+    (tmp_path / "outputs.bin").write_bytes(outputs[:20])
+    assert "has 3 samples, and 'outputs.bin' has 2" in check("compare", status=1).stderr

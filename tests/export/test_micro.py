@@ -18,7 +18,7 @@ def file(trained_model, digits, tmp_path_factory):
 
 def test_int8_compact_capsnet_runs_in_tflite_micro(file, trained_model, digits):
     runtime = pytest.importorskip("tflite_micro").runtime
-    micro = runtime.Interpreter.from_file(str(file), arena_size=58 * 1024)
+    micro = runtime.Interpreter.from_file(str(file), arena_size=64 * 1024)
     (scale_in, zero_in), (scale, zero) = (
         (each["quantization_parameters"]["scales"], each["quantization_parameters"]["zero_points"])
         for each in (micro.get_input_details(0), micro.get_output_details(0))
@@ -36,7 +36,7 @@ def test_int8_compact_capsnet_runs_in_tflite_micro(file, trained_model, digits):
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 def test_the_header_compiles_to_the_file_and_registers_its_ops(file, tmp_path):
     methods = to_c_header(file, tmp_path / "digits.h", name="digits")
-    assert {"AddBatchMatMul", "AddConv2D", "AddL2Normalization", "AddPadV2"} <= set(methods)
+    assert {"AddBatchMatMul", "AddConv2D", "AddMul", "AddSoftmax"} <= set(methods)
     resolver = "".join(f"int {each}() {{ ++count; return 0; }}" for each in methods)
     (tmp_path / "main.cc").write_text(
         '#include <cstdio>\nconst int kTfLiteOk = 0;\n#include "digits.h"\n'
@@ -53,9 +53,7 @@ def test_the_header_compiles_to_the_file_and_registers_its_ops(file, tmp_path):
     [
         ({"quantization": "float16"}, "float16 weights"),
         ({"quantization": "dynamic_range"}, "int8 weights on float"),
-        ({"quantization": "int8"}, "an integer SQRT"),
-        ({"quantization": "int16x8"}, "int16 tensors"),
-        ({"quantization": "int8"}, "SOFTMAX over 512"),
+        ({"quantization": "int16x8"}, "an integer SQRT"),
         ({"batch_size": None}, "a dynamic batch"),
     ],
 )
@@ -70,13 +68,22 @@ def test_what_micro_lacks_is_named(rng, tmp_path, options, obstacle):
     assert not (tmp_path / "m.h").exists()
 
 
-def test_equal_logits_do_not_abort_micro(tmp_path):
+@pytest.mark.parametrize(("classes", "level"), [(4, "-64"), (600, "127")])
+def test_equal_logits_do_not_abort_micro(tmp_path, classes, level):
     pytest.importorskip("tflite_micro")
-    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(4, "softmax", False, "zeros")])
-    to_tflite(model, tmp_path / "m.tflite", quantization="int8", calibration_data=np.eye(2))
+    model = keras.Sequential(
+        [keras.Input((2,)), keras.layers.Dense(classes, "softmax", False, "zeros")]
+    )
+    to_tflite(
+        model,
+        tmp_path / "m.tflite",
+        quantization="int8",
+        calibration_data=np.eye(2),
+        min_agreement=0,
+    )
     script = "from tflite_micro import runtime; m = runtime.Interpreter.from_file('m.tflite');"
     script += "m.invoke(); print(*m.get_output(0)[0])"
-    assert run_python("-c", script, cwd=tmp_path).stdout.split() == ["-64"] * 4
+    assert run_python("-c", script, cwd=tmp_path).stdout.split() == [level] * classes
 
 
 def test_a_softmax_over_many_classes_keeps_its_small_shares(rng, tmp_path):
@@ -86,9 +93,9 @@ def test_a_softmax_over_many_classes_keeps_its_small_shares(rng, tmp_path):
     report = to_tflite(model, path, quantization="int8", calibration_data=x, min_agreement=0)
     # In steps of 1/256, it would be 40%.
     assert report.relative_error < 0.02
-    assert to_c_header(path, tmp_path / "m.h") == ["AddQuantize", "AddSoftmax"]
+    assert "AddSoftmax" not in to_c_header(path, tmp_path / "m.h")
 
-    micro = runtime.Interpreter.from_file(str(path))
+    micro = runtime.Interpreter.from_file(str(path), arena_size=2**16)
     ends = (micro.get_input_details(0), micro.get_output_details(0))
     first, last = (each["quantization_parameters"] for each in ends)
     micro.set_input(np.round(x[:1] / first["scales"] + first["zero_points"]).astype("int8"), 0)

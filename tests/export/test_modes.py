@@ -43,11 +43,9 @@ def test_trained_model_in_every_mode(trained_model, digits, tmp_path, quantizati
     assert report.mean_error == pytest.approx(np.abs(scores - expected).mean(), abs=1e-5)
     assert report.size_bytes == report.path.stat().st_size
     assert report.size_bytes < size_share * 4 * trained_model.count_params()
-    assert (report.quantization, report.num_samples, report.ops["CONV_2D"]) == (
-        quantization,
-        360,
-        5,
-    )
+    assert (report.quantization, report.num_samples) == (quantization, 360)
+    # In int8, three squashes and the length each take three more convolutions.
+    assert report.ops["CONV_2D"] == (17 if quantization == "int8" else 5)
     assert "CUSTOM" not in report.ops
     assert f"{report.agreement:.2%}" in str(report)
     assert list(report.path.parent.iterdir()) == [report.path]

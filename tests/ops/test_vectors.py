@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
+import keras_capsules as kc
 from keras_capsules._common.forms import use_form
 from keras_capsules.ops import exponential_squash, length, squash
 from tests import reference
@@ -98,3 +99,15 @@ def test_works_on_symbolic_tensors(rng):
 def test_missing_axis(function):
     with pytest.raises(ValueError, match=r"`axis` must be .*\(2, 3\).*axis=2"):
         function(np.ones((2, 3)), axis=2)
+
+
+def test_a_functional_model_saves_the_functions(rng, tmp_path):
+    inputs, x = keras.Input((3, 4)), rng.normal(size=(2, 3, 4)).astype("float32")
+
+    def chained(x):
+        return kc.ops.length(kc.ops.exponential_squash(kc.ops.squash(x, 1)), 1)
+
+    keras.Model(inputs, chained(inputs)).save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert loaded.output_shape == (None, 4)
+    assert_close(loaded(x), chained(x))

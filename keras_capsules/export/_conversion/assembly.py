@@ -9,7 +9,7 @@ from keras_capsules._common.arguments import spelled
 from keras_capsules._common.backend import is_on_tensorflow
 from keras_capsules.export._conversion.child import convert_in_child
 from keras_capsules.export._conversion.convert import MODES, Conversion, convert
-from keras_capsules.export._conversion.scopes import name_after_layers, stays_float
+from keras_capsules.export._conversion.scopes import add_layer_scope, name_after_layers, stays_float
 from keras_capsules.export._description import Description
 from keras_capsules.export._inputs import Samples
 from keras_capsules.export._pixels import pixel_input_name
@@ -32,6 +32,10 @@ def assemble(
     mode = conversion.mode
     file = _in_float(model, conversion)
     graph, layers = file.graph, layer_outputs(file.graph, model)
+    for each in graph.outputs.values():
+        # The converter renames the outputs, which loses their scopes.
+        if each in layers:
+            add_layer_scope(each, layers[each])
     if mode.integer_dtype:
         if file.bodies:
             raise ExportError(

@@ -40,6 +40,10 @@ def layer_of(value: Value) -> str | None:
     return found[1] if found else None
 
 
+def add_layer_scope(value: Value, layer: str) -> None:
+    value.name += _LAYER_SCOPE.format(layer)
+
+
 def stays_float(op: Op) -> bool:
     return any(_FLOAT_SCOPE in each.name for each in op.outputs)
 
@@ -56,7 +60,7 @@ def name_after_layers(graph: Graph) -> None:
 
     The converter's names repeat, and can outweigh a small model's weights.
     """
-    # Masks, outputs and the converter's own ops carry no scope, so they take a neighbour's layer.
+    # Masks and the converter's own ops carry no scope, so they take a neighbour's layer.
     layers: dict[Value, str | None] = {}
     for op in graph.ops:
         known = [*map(layer_of, op.outputs), *map(layers.get, op.inputs)]

@@ -61,11 +61,7 @@ class Target:
 
 def checked_target(
     name: Any, max_memory: Any, quantization: str | None, batch_size: int | None
-) -> Target | None:
-    if name is None:
-        if max_memory is not None:
-            raise invalid("max_memory", f"given with {spelled('target')} only", max_memory)
-        return None
+) -> Target:
     if not isinstance(name, str) or (name := name.lower()) not in ("micro", *_NPUS):
         sizes = "; ".join(f"{npu}: {sorted(counts)}" for npu, counts in _MULTIPLIERS.items())
         fix = (

@@ -51,7 +51,7 @@ def read_metadata(content: bytes) -> dict[str, bytes]:
 def is_compiled_for_npu(content: bytes) -> bool:
     """True for a whole file that Vela wrote, which LiteRT cannot run."""
     try:
-        return any(op.name == ETHOS_U_OP for op in read(content).ops)
+        return ETHOS_U_OP.encode() in content and ETHOS_U_OP in (x.name for x in read(content).ops)
     except (AttributeError, IndexError, KeyError, TypeError, ValueError, struct.error):
         return False
 

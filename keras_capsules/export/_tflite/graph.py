@@ -48,11 +48,11 @@ class Value:
     @property
     def scale(self) -> float:
         """That of a quantized tensor with one scale."""
-        return float(self.quantization.scale) if self.quantization else 1.0
+        return float(np.max(self.quantization.scale)) if self.quantization else 1.0
 
     @property
     def zero_point(self) -> int:
-        return int(self.quantization.zero_point) if self.quantization else 0
+        return int(np.max(self.quantization.zero_point)) if self.quantization else 0
 
     @property
     def number(self) -> float | None:

@@ -162,4 +162,7 @@ def _between_reshapes(op: Op, shapes: Sequence[Any], output_shape: Any) -> list[
         if data is None:
             before.append(reshape(old, inputs[place]))
     output = op.outputs[0].like(shape=tuple(output_shape))
+    if output.dtype == "float32":
+        # Its version was raised only for its axes.
+        op = replace(op, version=1)
     return [*before, replace(op, inputs=inputs, outputs=[output]), reshape(output, op.outputs[0])]

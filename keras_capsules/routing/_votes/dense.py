@@ -18,6 +18,8 @@ from keras_capsules.routing._votes.blocks import Blocks
 _ASSUMED_BATCH = 64
 # With so few samples and so many weights, transposing the kernel takes a third of a step.
 _SMALL_BATCH, _LARGE_KERNEL = 8, 2**17
+# TensorFlow Lite 2.17, which iOS apps have, can get a float product with narrower votes wrong.
+_MIN_PRODUCT_WIDTH = 8
 
 
 def dense_votes(operands: Operands, positions: int = 1) -> Votes:
@@ -167,6 +169,8 @@ class StoredVotes(Votes):
         return ops.squeeze(ops.matmul(self._votes, ops.expand_dims(poses, 3)), 3)
 
     def _weighted_sum(self, couplings: Tensor) -> Tensor:
+        if current_form().file == "float" and self.dim < _MIN_PRODUCT_WIDTH:
+            return ops.sum(ops.expand_dims(couplings, 3) * self._votes, 2)
         return ops.squeeze(ops.matmul(ops.expand_dims(couplings, 2), self._votes), 2)
 
 

@@ -17,7 +17,7 @@ from keras_capsules.export._tflite.quantizer.functions import with_fused_functio
 from keras_capsules.export._tflite.quantizer.integer_graph import IntegerGraph
 from keras_capsules.export._tflite.quantizer.integer_types import IntegerType
 from keras_capsules.export._tflite.quantizer.lowering import lowered
-from keras_capsules.export._tflite.quantizer.masks import with_numeric_masks
+from keras_capsules.export._tflite.quantizer.masks import widen_mask_ranges, with_numeric_masks
 from keras_capsules.export._tflite.quantizer.operators import add_op, check_ops
 from keras_capsules.export._tflite.quantizer.portable import with_portable_moves
 from keras_capsules.export._tflite.quantizer.ranges import effective_ranges
@@ -39,6 +39,7 @@ def quantized(
         lambda op: [op] if op in stays_float else lowered(op, observed, integer_type)
     )
     observed = measure(graph, samples, observed)
+    widen_mask_ranges(graph, observed)
     if not integer_type.is_16_bit:
         # LiteRT cannot run what these two write, so they add their tensors' ranges themselves.
         graph = with_numeric_masks(graph, observed, stays_float)

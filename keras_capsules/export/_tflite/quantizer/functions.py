@@ -65,6 +65,7 @@ class Function:
         span: The range of the argument in calibration.
         shape: That of the results.
         is_portable: True if the ops that compute it can stay.
+        is_of_own_length: True for a gain that multiplies the vectors whose length it reads.
     """
 
     source: Value
@@ -73,6 +74,7 @@ class Function:
     shape: tuple[int, ...]
     formula: Callable[[Array], Any] = np.positive
     is_portable: bool = True
+    is_of_own_length: bool = False
 
     def __call__(self, arguments: Array) -> Array:
         with np.errstate(all="ignore"):
@@ -98,8 +100,9 @@ class _Search:
         # The converter moves reshapes freely, so the tables below know each tensor by its origin.
         self._origins: dict[Value, Value] = {}
         self._squared: dict[Value, Value] = {}
-        # For vectors that were multiplied by a function of their own length: that function.
-        self._gains: dict[Value, Function] = {}
+        self._products: dict[Value, tuple[Value, Function]] = {}
+        # For the source of a sum of squares, the tensor that it is a rearrangement of.
+        self._vectors: dict[Value, Value] = {}
 
     def fused(self, op: Op) -> list[Op]:
         if len(op.outputs) != 1 or not op.outputs[0].is_float:
@@ -134,6 +137,9 @@ class _Search:
             return None
         if not all(x.is_float and x.data is None and x.shape == shape for x in computed):
             return None
+        if op.name == "DIV" and (span := self._observed[op.inputs[1]]).low < 0 < span.high:
+            # No ramps can follow a quotient across its pole, so this is left to be refused.
+            return None
         parts = {each: self._function_of(each) for each in computed}
         first, *others = parts.values()
         if not all(map(first.has_argument_of, others)):
@@ -142,7 +148,7 @@ class _Search:
         def formula(arguments: Array) -> Any:
             found = {each: part(arguments) for each, part in parts.items()}
             results = _FORMULAS[op.name](*(found.get(each, each.number) for each in op.inputs))
-            return np.clip(results, *_activation(op)) if _activation(op) else results
+            return np.clip(results, *bounds) if (bounds := _activation(op)) else results
 
         # `operators` writes the exponential of a softmax with an ELU.
         is_elu = op.name == "EXP" and 0.5 < self._observed[op.outputs[0]].high <= 1
@@ -166,8 +172,8 @@ class _Search:
             self._functions[result] = function
             return []
 
-        gain = self._gains.get(base)
-        if gain is not None and is_last and gain.source.shape[-1] == terms:
+        vectors, gain = self._products.get(base, (base, None))
+        if gain and gain.is_of_own_length and is_last and vectors.shape[-1] == terms:
             # The length of a squashed vector follows from its length before, without rounding.
             self._functions[result] = replace(
                 gain, shape=result.shape, formula=lambda sums: sums * gain(sums) ** 2 / divisor
@@ -179,7 +185,7 @@ class _Search:
             moved = rows.like(shape=tuple(x.shape[each] for each in order))
             moves.append(new_op("TRANSPOSE", [rows, constant(order, "int32")], moved))
         self._observed.update({each.outputs[0]: self._observed[base] for each in moves})
-        self._origins[rows] = base
+        self._vectors[moves[-1].outputs[0]] = base
         self._functions[result] = replace(
             function, source=moves[-1].outputs[0], reduction="squares"
         )
@@ -200,9 +206,14 @@ class _Search:
             gain = replace(gain, formula=lambda each: 1 / divisor(each), is_portable=False)
         elif gain.is_portable or x.shape != result.shape or x.data is not None:
             return None
-        is_of_length = gain.reduction == "squares" and gain.shape == (*x.shape[:-1], 1)
-        if is_of_length and self._origin(gain.source) is self._origin(x) and not _activation(op):
-            gain = self._gains[result] = replace(gain, source=x)
+        earlier_x, earlier = self._products.get(self._origin(x), (x, None))
+        if earlier and earlier.has_argument_of(gain) and earlier_x.shape == x.shape:
+            # A squash is often written in two steps, as a new length times a direction.
+            x, later = earlier_x, gain
+            gain = replace(later, formula=lambda each: earlier(each) * later(each))
+        gain = replace(gain, is_of_own_length=self._vectors.get(gain.source) is self._origin(x))
+        if not _activation(op) and gain.shape[-1:] == (1,) and x.shape == result.shape:
+            self._products[result] = (x, gain)
         # A fused activation needs no op, since the result's range lies within its bounds.
         return [Op(SCALED, [x, gain.source], [result], gain)]
 

@@ -18,6 +18,17 @@ _LOGIC = {"LOGICAL_AND": "MUL", "LOGICAL_OR": "MAXIMUM"}
 _LOGIC |= {"REDUCE_ANY": "REDUCE_MAX", "REDUCE_ALL": "REDUCE_MIN"}
 
 
+def widen_mask_ranges(graph: Graph, observed: ObservedRanges) -> None:
+    """Has each mask that was cast to float hold 0 and 1, even if calibration saw only zeros."""
+    masks: set[Value] = set()
+    for op in graph.ops:
+        floats = [each for each in op.inputs if each is not None and each.is_float]
+        is_cast = _selects_floats(op) and [each.number for each in floats] == [1, 0]
+        if is_cast or (op.name in _MOVES and floats and masks.issuperset(floats)):
+            masks.update(op.outputs)
+    observed.update(dict.fromkeys(masks, Range(0, 1)))
+
+
 def with_numeric_masks(
     graph: Graph, observed: ObservedRanges, stays_float: Collection[Op]
 ) -> Graph:

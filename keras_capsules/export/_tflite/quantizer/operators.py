@@ -47,7 +47,7 @@ def check_ops(graph: IntegerGraph, ops: Sequence[Op]) -> None:
 def add_op(graph: IntegerGraph, op: Op) -> None:
     is_int8 = not graph.type.is_16_bit
     if op.name in (FUNCTION, SCALED):
-        add = add_function if op.name == FUNCTION else add_scaled
+        add: Any = add_function if op.name == FUNCTION else add_scaled
         add(graph, op.options, *map(graph.integer, op.inputs), graph.output_for(op.outputs[0]))
     elif op.name in kernels.COMPARING:
         _compare(graph, op)
@@ -104,7 +104,7 @@ def _select(graph: IntegerGraph, op: Op) -> None:
     """Computes `mask * first + (1 - mask) * second`, for a mask of zeros and ones."""
     mask, (result,) = graph.integer(op.inputs[0]), op.outputs
     output = graph.output_for(result, _shared_quantization(graph, op.inputs[1:], result))
-    terms = []
+    terms: list[Value] = []
     for is_second, branch in enumerate(op.inputs[1:]):
         if branch.data is not None and not branch.data.any() and (terms or not is_second):
             continue

@@ -44,22 +44,22 @@ def add_scaled(graph: IntegerGraph, gain: Function, x: Value, source: Value, out
     """Writes `x * gain(source)`, for a gain that is not negative."""
     arguments = _arguments(graph, gain, source)
     largest_x, largest_output = graph.type.span(x).size, graph.type.span(output).size
-    is_own_length = gain.reduction == "squares" and source is x
     # Vectors get the right gain at any length that `x` can hold, and not just the usual ones.
-    usual = Range(x.scale**2, math.inf) if is_own_length else gain.span
+    usual = Range(x.scale**2, math.inf) if gain.is_of_own_length else gain.span
     gains = _evaluated(gain, arguments).clip(0)
     top = _evaluated(gain, arguments.clip(*usual)).max(initial=0)
     top = max(min(top, largest_output / x.scale), output.scale / largest_x)
     gains = gains.clip(0, top)
 
-    # The first factors are exactly 1 where the gain is small, and so add no error there.
+    # All but the last factor are exactly 1 where the gain is small, and so add no error there.
+    # The one that starts to rise first goes first, so that a few levels become many at once.
     ratio = max(top * largest_x / largest_output, 1)
     count = min(max(math.ceil(math.log(ratio, _MAX_GAIN_RATIO)), 1), _MAX_FACTORS)
     cuts = top / ratio ** (np.arange(count) / count)
-    factors = [gains.clip(low, high) / low for high, low in itertools.pairwise(cuts)]
+    factors = [gains.clip(low, high) / low for high, low in itertools.pairwise(cuts)][::-1]
     factors.append(gains.clip(0, cuts[-1]))
 
-    sizes = np.sqrt(arguments).clip(x.scale, largest_x) if is_own_length else largest_x
+    sizes = np.sqrt(arguments).clip(x.scale, largest_x) if gain.is_of_own_length else largest_x
     sizes = np.minimum(sizes, largest_output / gains.clip(top / 1e6))
     others = [np.prod(np.delete(factors, each, 0), 0).clip(top / 1e6) for each in range(count)]
     knots, fitted = fit_knots(arguments, np.array(factors), output.scale / sizes / others)
@@ -74,7 +74,7 @@ def add_scaled(graph: IntegerGraph, gain: Function, x: Value, source: Value, out
         if place < count - 1:
             levels = math.floor(255 / ratio ** (1 / count))
             quantization = QuantizationParams(1 / levels, -128)
-            reach = graph.type.span(output).times(1 / cuts[place + 1]).joined(graph.type.span(x))
+            reach = graph.type.span(output).times(1 / cuts[-1]).joined(graph.type.span(x))
             product = output.like(quantization=graph.type.quantization(reach, x.scale))
         else:
             quantization, product = graph.type.quantization(Range(0, cuts[-1])), output.like()
@@ -91,7 +91,7 @@ def _arguments(graph: IntegerGraph, function: Function, x: Value) -> Array:
     """Returns the points to fit on. Single values and lengths cover all that `x` can hold."""
     span = graph.type.span(x)
     if function.reduction is None:
-        return (np.arange(-128, 128) - x.zero_point) * x.scale
+        return np.asarray((np.arange(-128, 128) - x.zero_point) * x.scale)
     if function.reduction == "squares":
         longest = span.size * math.sqrt(x.shape[-1])
         return np.append(0, np.geomspace(x.scale, longest, _FIT_POINTS) ** 2)

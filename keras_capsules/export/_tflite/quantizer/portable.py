@@ -87,6 +87,36 @@ def _select(op: Op) -> list[Op]:
     ]
 
 
+def _strided_slice(op: Op) -> list[Op]:
+    """Ethos-U strides only along an image's height and width, so this cuts one axis at a time."""
+    x, *bounds = op.inputs
+    settings, rank = op.options, len(x.shape)
+    if any(each.data is None for each in bounds) or settings.ellipsisMask or settings.newAxisMask:
+        return [op]
+    begins, ends, strides = (each.data.tolist() for each in bounds)
+    strided = {axis - rank for axis, stride in enumerate(strides) if stride != 1}
+    if min(strides) < 1 or (rank <= 4 and strided <= {-3, -2}):
+        return [op]
+    ops, shape = [], list(x.shape)
+    for axis, stride in enumerate(strides):
+        begin = None if settings.beginMask >> axis & 1 else begins[axis]
+        end = None if settings.endMask >> axis & 1 else ends[axis]
+        places = range(shape[axis])[begin:end:stride]
+        if settings.shrinkAxisMask >> axis & 1:
+            places = range(shape[axis])[begin:][:1]
+        if len(places) == shape[axis]:
+            continue
+        before, size, after = _around(shape, axis, axis + 1)
+        shape[axis] = len(places)
+        rows = op.outputs[0].like(shape=(1, before, size, after))
+        cut = [0, 0, places[0], 0], [1, before, places[-1] + 1, after], [1, 1, stride, 1]
+        inputs = [rows, *(constant(each, "int32") for each in cut)]
+        ops.append(reshape(x, rows))
+        x = rows.like(shape=(1, before, len(places), after))
+        ops.append(Op(op.name, inputs, [x], options("StridedSlice"), op.version))
+    return [*ops, reshape(x, op.outputs[0])]
+
+
 def _around(shape: Sequence[int], start: int, stop: int) -> tuple[int, int, int]:
     """Merges the axes before `start`, those up to `stop`, and the rest."""
     return math.prod(shape[:start]), math.prod(shape[start:stop]), math.prod(shape[stop:])
@@ -98,5 +128,6 @@ _REWRITES: dict[str, Callable[[Op], list[Op]]] = {
     "MEAN": _mean,
     "SELECT": _select,
     "SELECT_V2": _select,
+    "STRIDED_SLICE": _strided_slice,
     "TILE": _broadcast,
 }

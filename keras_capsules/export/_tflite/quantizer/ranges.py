@@ -8,7 +8,7 @@ values that matter. Without this, an attention mask of -1e30 would take up the w
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -60,16 +60,16 @@ def effective_ranges(
                     own[value].within(_limits(op, place, wanted, own, observed, integer_type))
                 )
     ranges = {value: chosen(value) for value in own}
-    for value in _second_factors(graph):
+    for value in _second_factors([op for op in graph.ops if op not in stays_float]):
         if ranges[value].low < 0:
             ranges[value] = ranges[value].joined(ranges[value].times(-1))
     return ranges
 
 
-def _second_factors(graph: Graph) -> set[Value]:
+def _second_factors(ops: Sequence[Op]) -> set[Value]:
     """XNNPACK is far faster, but needs a zero point of 0 in a matrix product's second operand."""
-    found = {op.inputs[1] for op in graph.ops if op.name == "BATCH_MATMUL"}
-    for op in reversed(graph.ops):
+    found = {op.inputs[1] for op in ops if op.name == "BATCH_MATMUL"}
+    for op in reversed(ops):
         if op.name in SAME_SCALE and found.intersection(op.outputs):
             found.update(each for each in op.inputs if each is not None and each.is_float)
     return found
@@ -125,5 +125,5 @@ def _where_it_changes(function: Function, span: Range, wanted: Range) -> Range:
     is_flat = np.abs(values - values[[0, -1], None]) <= (wanted.high - wanted.low) / 1024
     if is_flat.all(1).any():
         return _ANYTHING
-    first, last = np.argmin(is_flat[0]) - 1, len(arguments) - np.argmin(is_flat[1, ::-1])
+    first, last = int(is_flat[0].argmin()) - 1, len(arguments) - int(is_flat[1, ::-1].argmin())
     return Range(float(arguments[max(first, 0)]), float(arguments[min(last, len(arguments) - 1)]))
