@@ -33,6 +33,7 @@ static const unsigned int {name}_size = {size};
 constexpr unsigned int {name}_op_count = {count};
 
 // Takes a tflite::MicroMutableOpResolver<{name}_op_count>. Returns whether all went well.
+// Each call gives kTfLiteOk, which is 0, so this header needs no other.
 template <typename Resolver>
 bool {name}_register_ops(Resolver& resolver) {{
   return {calls};
@@ -92,6 +93,5 @@ def c_header(content: bytes, ops: Sequence[Op], name: str = "model") -> bytes:
         rows="\n".join("  " + " ".join(f"0x{byte:02x}," for byte in row) for row in rows),
         size=len(content),
         count=len(methods),
-        calls=" &&\n         ".join(f"resolver.{each}() == kTfLiteOk" for each in methods)
-        or "true",
+        calls=" &&\n         ".join(f"resolver.{each}() == 0" for each in methods) or "true",
     ).encode("ascii")

@@ -39,7 +39,7 @@ def test_the_header_compiles_to_the_file_and_registers_its_ops(file, tmp_path):
     assert {"AddBatchMatMul", "AddConv2D", "AddMul", "AddSoftmax"} <= set(methods)
     resolver = "".join(f"int {each}() {{ ++count; return 0; }}" for each in methods)
     (tmp_path / "main.cc").write_text(
-        '#include <cstdio>\nconst int kTfLiteOk = 0;\n#include "digits.h"\n'
+        '#include <cstdio>\n#include "digits.h"\n'
         f"struct {{ unsigned count = 0; {resolver} }} resolver;\n"
         "int main() { fwrite(digits_data, 1, digits_size, stdout);"
         "return !digits_register_ops(resolver) || resolver.count != digits_op_count; }"

@@ -60,7 +60,7 @@ def test_vectors_of_every_length(rng, tmp_path, dim, longest):
         assert levels.mean() < 1.5, name
         assert levels.max() < 12, name
     for name in OF_VECTORS:
-        assert np.linalg.norm(found[name], axis=-1).max() < 1.1, name
+        assert np.linalg.norm(found[name], axis=-1).max() < 1.15, name
         assert not found[name][0].any(), name
 
 

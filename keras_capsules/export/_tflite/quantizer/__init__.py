@@ -12,6 +12,7 @@ from collections.abc import Callable
 from keras_capsules.export._inputs import Samples
 from keras_capsules.export._tflite.graph import Graph, Op, Value
 from keras_capsules.export._tflite.quantizer.calibration import measure
+from keras_capsules.export._tflite.quantizer.clipping import with_clipped_vectors
 from keras_capsules.export._tflite.quantizer.equalization import with_scales_in_weights
 from keras_capsules.export._tflite.quantizer.functions import with_fused_functions
 from keras_capsules.export._tflite.quantizer.integer_graph import IntegerGraph
@@ -42,8 +43,9 @@ def quantized(
     widen_mask_ranges(graph, observed)
     if not integer_type.is_16_bit:
         # LiteRT cannot run what these two write, so they add their tensors' ranges themselves.
-        graph = with_numeric_masks(graph, observed, stays_float)
-        graph = with_fused_functions(graph, observed, stays_float)
+        fused = with_numeric_masks(graph, observed, stays_float)
+        fused = with_fused_functions(fused, observed, stays_float)
+        graph = with_clipped_vectors(fused, graph, samples)
 
     new = IntegerGraph(effective_ranges(graph, observed, integer_type, stays_float), integer_type)
     check_ops(new, [op for op in graph.ops if op.touches_float and op not in stays_float])

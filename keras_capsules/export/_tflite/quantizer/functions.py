@@ -6,6 +6,7 @@ anyway. Once fused, it can be evaluated here in float, and `piecewise` writes an
 The search knows nothing of capsules, so it also finds a user's own squash or normalisation.
 """
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -66,6 +67,7 @@ class Function:
         shape: That of the results.
         is_portable: True if the ops that compute it can stay.
         is_of_own_length: True for a gain that multiplies the vectors whose length it reads.
+        limit: Where the components of those vectors may be clipped.
     """
 
     source: Value
@@ -75,6 +77,7 @@ class Function:
     formula: Callable[[Array], Any] = np.positive
     is_portable: bool = True
     is_of_own_length: bool = False
+    limit: float = math.inf
 
     def __call__(self, arguments: Array) -> Array:
         with np.errstate(all="ignore"):

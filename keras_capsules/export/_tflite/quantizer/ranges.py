@@ -14,7 +14,7 @@ import numpy as np
 
 from keras_capsules.export._tflite.graph import Graph, Op, Value
 from keras_capsules.export._tflite.quantizer.calibration import ObservedRanges
-from keras_capsules.export._tflite.quantizer.functions import FUNCTION, Function
+from keras_capsules.export._tflite.quantizer.functions import FUNCTION, SCALED, Function
 from keras_capsules.export._tflite.quantizer.integer_types import IntegerType, Range
 from keras_capsules.export._tflite.quantizer.kernels import SAME_SCALE
 
@@ -98,6 +98,8 @@ def _limits(
     other = own[op.inputs[1 - place]] if op.name in ("ADD", "SUB") else _ANYTHING
     if op.name == FUNCTION and op.options.reduction is None:
         return _where_it_changes(op.options, own[op.inputs[0]], wanted)
+    if op.name in (FUNCTION, SCALED):
+        return Range(-op.options.limit, op.options.limit)
     match op.name:
         case "ADD" | "SUB":
             other = other.times(-1) if (op.name, place) == ("SUB", 0) else other
