@@ -37,13 +37,13 @@ def compare(classifier: Classifier, tolerance: float) -> bool:
     here, there = outputs_here(classifier), read_tensors(OUTPUTS, classifier.output)
     if len(here) != len(there):
         raise ValueError(f"'{INPUTS}' has {len(here)} samples, and '{OUTPUTS}' has {len(there)}.")
-    difference = np.abs(classifier.as_scores(here) - classifier.as_scores(there)).max()
+    differences = np.abs(classifier.as_scores(here) - classifier.as_scores(there))
     print(f"{(here.argmax(-1) == there.argmax(-1))[:, 0].sum()} of {len(here)} top classes agree")
     print(
-        f"{(here == there).mean():.1%} of scores are equal; the largest difference is "
-        f"{difference:.3g}"
+        f"{(here == there).mean():.1%} of scores are equal. They differ by "
+        f"{differences.mean():.2g} on average, and by {differences.max():.2g} at most."
     )
-    return bool(difference <= tolerance)
+    return bool(differences.mean() <= tolerance)
 
 
 def main() -> None:
@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("model", type=Path, help="a .tflite file")
     parser.add_argument("images", type=Path, nargs="*", help="for prepare")
     parser.add_argument("--input-scale", type=float, help="for 0..255, if the file names none")
-    parser.add_argument("--tolerance", type=float, default=0.1, help="of a score (default: 0.1)")
+    parser.add_argument("--tolerance", type=float, default=0.02, help="for the mean difference")
     arguments = parser.parse_args()
     if bool(arguments.images) != (arguments.step == "prepare"):
         parser.error("prepare takes images, and the other steps take none")
