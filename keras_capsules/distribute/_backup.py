@@ -83,6 +83,8 @@ class Backup(keras.callbacks.Callback):
                 # The backends differ in the integer type of a random state.
                 variable.assign(values.astype(_values(variable).dtype))
             self.history, self.seconds = state["history"], state["seconds"]
+            if "torch_seed" in state and keras.backend.backend() == "torch":
+                _reseed_torch(state["torch_seed"])
         self._epochs = max(epochs)
         return self._epochs
 
@@ -111,6 +113,8 @@ class Backup(keras.callbacks.Callback):
             "seconds": self.seconds,
             "history": self.history,
         }
+        if keras.backend.backend() == "torch":
+            state["torch_seed"] = _reseed_torch()
         with replacing(self._path()) as temporary:
             np.savez(temporary, *map(_values, self._variables()), state=json.dumps(state))
 
@@ -137,6 +141,15 @@ class Backup(keras.callbacks.Callback):
         if [x.shape for x in arrays.values()] != [tuple(x.shape) for x in self._variables()]:
             raise ValueError(f"The backup '{self._path()}' is of another model or optimizer. {fix}")
         return state, list(arrays.values())
+
+
+def _reseed_torch(seed: int | None = None) -> int:
+    """Keras's dropout draws from torch's own generators, so one new seed stands for their state."""
+    import torch
+
+    seed = int(torch.randint(2**31, ())) if seed is None else seed
+    torch.manual_seed(seed)
+    return seed
 
 
 def _values(variable: keras.Variable) -> Array:
