@@ -25,7 +25,11 @@ def on_config(config: Any) -> None:
 
 
 def on_files(files: Files, config: Any) -> None:
-    outside = [*_ROOT.glob("examples/*.*"), *_ROOT.glob("export/*.*")]
+    outside = [
+        *_ROOT.glob("examples/*.*"),
+        *_ROOT.glob("export/*.*"),
+        *_ROOT.glob("export/cortex_m/*"),
+    ]
     sources = {path.relative_to(_ROOT).as_posix(): path for path in outside}
     for name, path in {
         "index.md": _ROOT / "README.md",

@@ -42,6 +42,8 @@ class Classifier:
         ((self.input_name, self.input),) = inputs.items()
         (self.output,) = outputs.values()
         self.path, self.description = path, read_description(content)
+        if input_scale is not None and self.description.get("pixel_input"):
+            raise ValueError(f"'{path}' scales its pixels itself. Leave out --input-scale.")
         self.description["input_scale"] = input_scale or self.description["input_scale"]
 
     def scores(self, path: Path) -> Any:

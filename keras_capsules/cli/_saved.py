@@ -57,6 +57,12 @@ class SavedModel:
         # Class names suggest that the command trained it on 0..1, but a user can set them too.
         is_assumed = scale and arguments.input_scale is None and isinstance(model, keras.Model)
         self._model_to_check = model if is_assumed and not results_beside(self.path) else None
+        is_scaled = arguments.input_scale is not None or arguments.input_offset is not None
+        if is_scaled and getattr(model, "pixel_input", False):
+            raise ValueError(
+                f"'{self.path}' takes raw pixels, and scales them itself. Leave out --input-scale "
+                "and --input-offset."
+            )
         self._factor = (arguments.input_scale or scale or PIXEL_SCALE) / PIXEL_SCALE
         self._offset = offset if arguments.input_offset is None else arguments.input_offset
 

@@ -29,7 +29,11 @@ from keras_capsules.export._pixels import as_pixels, as_random_pixels
 from keras_capsules.export._report import ExportError, ExportReport, ExportWarning
 from keras_capsules.export._targets.ethos_u import compile_for_npu
 from keras_capsules.export._targets.micro import check_in_micro
-from keras_capsules.export._targets.target import checked_target, compiled_path
+from keras_capsules.export._targets.target import (
+    checked_target,
+    compiled_path,
+    warn_of_outdated_files,
+)
 from keras_capsules.export._tflite.flatbuffer import write
 from keras_capsules.export._tflite.graph import highest_rank
 from keras_capsules.export._tflite.versions import min_runtime_version
@@ -144,7 +148,10 @@ def to_tflite(
     description = Description.checked(model, class_names, input_scale, input_offset)
     if boolean("pixel_input", pixel_input):
         if description.input_scale is None:
-            fix = "Pass 1 / 255 for a model of pixels in 0..1, or 1 if it scales them itself."
+            fix = (
+                "Pass 0.00392157, which is 1 / 255, for a model of pixels in 0..1, or 1 if it "
+                "scales them itself."
+            )
             raise invalid("input_scale", f"given with {spelled('pixel_input', True)}", None, fix)
         description = replace(description, pixel_input=True)
     if target is None and max_memory is not None:
@@ -246,6 +253,7 @@ def to_tflite(
                 outcome, compiled = check_in_micro(hardware, file, content, beside, fed, found)
             files.enter_context(replacing(beside)).write_bytes(compiled)
             report = replace(report, target=outcome)
+        warn_of_outdated_files(report, content)
     return report
 
 

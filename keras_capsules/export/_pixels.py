@@ -26,8 +26,8 @@ def as_pixels(argument: str, samples: Samples, description: Description) -> Samp
     name = pixel_input_name(samples)
     pixels = (samples[name] - description.input_offset) / (description.input_scale or 1)
     low, high = pixels.min(), pixels.max()
-    # Pixels that all lie below 1 would be a black image, so the scale must be wrong.
-    if low < -_SLACK or high > 255 + _SLACK or 0 < high <= 1:
+    # Pixels that all round to 0 or 1 would be a black image, so the scale must be wrong.
+    if low < -_SLACK or high > 255 + _SLACK or 0 < high < 1.5:
         raise ValueError(
             f"With {spelled('pixel_input', True)}, {spelled(argument)} must be pixels from 0 to "
             f"255, times {spelled('input_scale')}, plus {spelled('input_offset')}. Received: "

@@ -34,6 +34,7 @@ class TFLiteModel:
         class_names: As given to `to_tflite`, or None.
         input_scale: Likewise. `predict` does not apply it. It is 1 for a file of raw pixels.
         input_offset: Likewise.
+        pixel_input: Whether the file takes raw pixels, and scales them itself.
         threshold: That of an `anomaly.Scorer`, or None.
     """
 
@@ -61,7 +62,7 @@ class TFLiteModel:
         self._new_interpreter = new_interpreter
         self.class_names, self.threshold = description.class_names, description.threshold
         self.input_scale, self.input_offset = description.input_scale, description.input_offset
-        self._takes_pixels = description.pixel_input
+        self.pixel_input = description.pixel_input
         self._inputs = self._run.get_input_details()
         self._outputs = self._run.get_output_details()
 
@@ -85,7 +86,7 @@ class TFLiteModel:
             A float32 array, or a dict of them by name if there are several outputs.
         """
         inputs = self._checked_inputs(x)
-        if self._takes_pixels:
+        if self.pixel_input:
             self._warn_of_scaled_pixels(inputs)
         count = len(next(iter(inputs.values())))
         batch_size = int(next(iter(self._inputs.values()))["shape_signature"][0])
@@ -131,7 +132,7 @@ class TFLiteModel:
 
     def _warn_of_scaled_pixels(self, inputs: Mapping[str, Array]) -> None:
         for name, values in inputs.items():
-            is_scaled = values.size and (values.min() < 0 or values.max() <= 1)
+            is_scaled = values.size and (values.min() < 0 or values.max() < 1.5)
             if self._inputs[name]["dtype"] == np.uint8 and is_scaled and (values % 1).any():
                 warnings.warn(
                     f"'{self.path}' takes raw pixels from 0 to 255, and scales them itself. "

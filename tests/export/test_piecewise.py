@@ -93,6 +93,8 @@ def test_masks_stay_exactly_zero_or_one(rng, tmp_path):
     x = rng.integers(-3, 4, (60, 4, 6)).astype("float32")
     masks = {
         "above": lambda x: x > 0,
+        "above_a_value": lambda x: x > 1,
+        "not_padding": lambda x: ops.not_equal(x, -1),
         "both": lambda x: ops.logical_and(x > -2.5, ops.logical_not(ops.flip(x, 2) > 0.5)),
         "any": lambda x: ops.tile(ops.any(x > 2.5, 2, keepdims=True), (1, 1, 6)),
     }
@@ -103,6 +105,23 @@ def test_masks_stay_exactly_zero_or_one(rng, tmp_path):
     found, expected = runner.predict(x), model.predict(x, verbose=0)
     assert_close(found.pop("chosen"), expected.pop("chosen"), atol=0.03)
     assert_close(found, expected, atol=1e-6)
+
+
+def test_a_relu_after_a_normalisation_survives_a_wider_range(rng, tmp_path):
+    def joined(x):
+        return ops.concatenate([layers.ReLU()(layers.UnitNormalization()(x)), x], 1)
+
+    x = rng.normal(size=(40, 8)).astype("float32")
+    _, runner, report = exported({"joined": joined}, x, tmp_path)
+    assert runner.predict(x)[:, :8].min() == 0
+    assert report.max_error < 0.05
+
+
+def test_a_variance_that_rounds_to_zero_misses_the_pole(rng, tmp_path):
+    x = rng.normal(size=(48, 60, 16)) * np.exp(0.7 * rng.normal(size=(48, 60, 1)))
+    *_, report = exported({"y": layers.LayerNormalization()}, x.astype("float32"), tmp_path)
+    # At the pole, the error would be about twice the spread.
+    assert report.relative_error < 0.5
 
 
 @pytest.mark.parametrize("steps", [9, 150])
@@ -140,6 +159,6 @@ def test_a_faint_channel_survives_until_its_batch_normalisation(rng, tmp_path):
 def test_knots_go_where_the_function_bends():
     arguments = np.arange(100.0)
     values = np.maximum(arguments - 30, 0)[None]
-    knots, fitted = fit_knots(arguments, values, np.ones_like(values))
+    knots, fitted = fit_knots(arguments, values, np.ones_like(values), 16)
     assert knots.tolist() == [0, 30, 99]
     assert_close(fitted, np.array([[0, 0, 69]]))

@@ -7,7 +7,9 @@ import keras
 import numpy as np
 import pytest
 
+import _keras_capsules_launcher as launcher
 import keras_capsules as kc
+from keras_capsules import cli
 from keras_capsules.export import ExportError, TFLiteModel, to_c_header, to_tflite
 from keras_capsules.export._targets.ethos_u import compile_for_npu
 from keras_capsules.export._targets.micro import check_in_micro
@@ -93,6 +95,31 @@ def test_ops_on_the_cpu_come_with_their_layer_and_reason(tmp_path):
     assert (name, layer) == ("RESIZE_BILINEAR", "zoom")
     assert "no reason" not in reason
     assert f"1 RESIZE_BILINEAR in 'zoom': {reason}" in str(report)
+
+
+def test_means_stay_on_the_npu(rng, tmp_path):
+    inputs = keras.Input((70, 64, 4))
+    rows = keras.layers.Reshape((-1, 4))(inputs)
+    outputs = [keras.layers.GlobalAveragePooling1D()(rows), keras.ops.mean(inputs, (1, 3))]
+    x = (
+        rng.normal(size=(9, 70, 64, 4))
+        + rng.normal(size=(9, 1, 64, 1))
+        + rng.normal(size=(9, 1, 1, 4))
+    )
+    report = int8(keras.Model(inputs, outputs), x, tmp_path / "m.tflite", target="ethos-u55")
+    assert report.target.cpu_ops == ()
+    assert report.relative_error < 0.02
+
+
+def test_a_compiled_file_of_an_earlier_model_is_named(tmp_path):
+    model, x = dense()
+    int8(model, x, tmp_path / "m.tflite")
+    (tmp_path / "m.ethos-u55.tflite").touch()
+    int8(model, x, tmp_path / "m.tflite")
+    with pytest.warns(
+        kc.export.ExportWarning, match=r"not what was compiled from it: .*m.ethos-u55"
+    ):
+        int8(model, 2 * x, tmp_path / "m.tflite")
 
 
 def test_micro_gives_the_smallest_arena_and_a_header(tmp_path):
@@ -196,6 +223,9 @@ def test_the_command(trained_model, tmp_path, monkeypatch, capsys):
     assert export("m.keras", *flags, "--c-header", "m.h") == 0
     assert "ops on the CPU: 0" in capsys.readouterr().out
     assert "AddEthosU" in (tmp_path / "m.h").read_text()
+    predict = launcher.build_parser().parse_args(["predict", "m.tflite", ".", "--input-scale", "1"])
+    assert cli.run(predict) == 1
+    assert "scales them itself. Leave out --input-scale" in capsys.readouterr().err
     (tmp_path / "m.tflite").unlink()
     assert export("m.keras", *flags) == 1
     assert "'m.ethos-u55.tflite' exists" in capsys.readouterr().err

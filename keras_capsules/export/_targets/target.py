@@ -3,6 +3,7 @@
 import importlib.metadata
 import itertools
 import math
+import warnings
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from keras_capsules._common.arguments import invalid, positive_int, spelled
-from keras_capsules.export._report import ExportError
+from keras_capsules.export._report import ExportError, ExportReport, ExportWarning
 from keras_capsules.export._tflite.graph import Graph, Value
 
 # How many multipliers each NPU is built with. The first is assumed if the target names none.
@@ -69,10 +70,10 @@ def checked_target(
         )
         raise invalid("target", f"one of {[*_MULTIPLIERS, 'micro']}", name, fix)
     if quantization not in (("int8", None) if name == "micro" else ("int8", "int16x8")):
+        other = "also takes float32" if name == "micro" else "computes only in integers"
         raise ValueError(
-            f"{spelled('target', name)} must come with {spelled('quantization', 'int8')} or "
-            f"{'float32' if name == 'micro' else 'int16x8'}, since the hardware computes in "
-            f"nothing else. Received: {quantization or 'float32'}."
+            f"{spelled('target', name)} must come with {spelled('quantization', 'int8')}. It "
+            f"{other}. Received: {quantization or 'float32'}."
         )
     if batch_size is None:
         raise ValueError(
@@ -98,6 +99,20 @@ def compiled_path(path: Path, target: str) -> Path:
     return path.with_name(
         f"{path.stem}.{target.lower()}.{'h' if target.lower() == 'micro' else 'tflite'}"
     )
+
+
+def warn_of_outdated_files(report: ExportReport, content: bytes) -> None:
+    """Names what was compiled from the file that `content` is about to replace."""
+    others = [compiled_path(report.path, each) for each in ("micro", *_NPUS)]
+    rewritten = report.target and report.target.path
+    outdated = [f"'{each}'" for each in others if each != rewritten and each.exists()]
+    if outdated and report.path.exists() and report.path.read_bytes() != content:
+        warnings.warn(
+            f"'{report.path}' has changed, but not what was compiled from it: "
+            f"{', '.join(outdated)}. Export again for each {spelled('target')}, or delete those.",
+            ExportWarning,
+            stacklevel=3,
+        )
 
 
 def _fullest_layer(graph: Graph) -> str | None:

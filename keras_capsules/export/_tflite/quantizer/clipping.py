@@ -5,6 +5,7 @@ as the rest. Clipping bends those few a little, and leaves more levels for the m
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -55,7 +56,7 @@ def _reads_lengths(op: Op) -> bool:
 def _best_limit(function: Function, vectors: Array) -> float:
     """Returns the limit with the least squared error in the results, after rounding."""
 
-    def results(x: Array) -> Array:
+    def results(x: Array) -> Any:
         values = function(np.sum(x * x, 1, keepdims=True, dtype="float64"))
         return np.nan_to_num(
             x * values if function.is_of_own_length else values, posinf=0, neginf=0

@@ -68,6 +68,7 @@ class Function:
         is_portable: True if the ops that compute it can stay.
         is_of_own_length: True for a gain that multiplies the vectors whose length it reads.
         limit: Where the components of those vectors may be clipped.
+        thresholds: The numbers that the argument itself is compared with.
     """
 
     source: Value
@@ -78,6 +79,7 @@ class Function:
     is_portable: bool = True
     is_of_own_length: bool = False
     limit: float = math.inf
+    thresholds: tuple[float, ...] = ()
 
     def __call__(self, arguments: Array) -> Array:
         with np.errstate(all="ignore"):
@@ -157,7 +159,16 @@ class _Search:
         is_elu = op.name == "EXP" and 0.5 < self._observed[op.outputs[0]].high <= 1
         is_portable = is_elu or op.name in _PORTABLE
         is_portable &= all(each.is_portable for each in parts.values())
-        return replace(first, shape=shape, formula=formula, is_portable=is_portable)
+        thresholds = [each for part in parts.values() for each in part.thresholds]
+        if op.name in kernels.COMPARING and first.formula is np.positive:
+            thresholds += [each.number for each in op.inputs if each not in parts]
+        return replace(
+            first,
+            shape=shape,
+            formula=formula,
+            is_portable=is_portable,
+            thresholds=tuple(set(thresholds)),
+        )
 
     def _note_sum(self, op: Op) -> list[Op]:
         """Notes a sum over one axis as a function. Returns the ops that arrange its source."""
@@ -217,8 +228,14 @@ class _Search:
         gain = replace(gain, is_of_own_length=self._vectors.get(gain.source) is self._origin(x))
         if not _activation(op) and gain.shape[-1:] == (1,) and x.shape == result.shape:
             self._products[result] = (x, gain)
-        # A fused activation needs no op, since the result's range lies within its bounds.
-        return [Op(SCALED, [x, gain.source], [result], gain)]
+        ops = [Op(SCALED, [x, gain.source], [result], gain)]
+        for name, bound in zip(("MAXIMUM", "MINIMUM"), _activation(op) or (), strict=False):
+            if math.isfinite(bound):
+                ops[-1].outputs = inputs = [result.like()]
+                ops.append(new_op(name, [*inputs, number := constant(bound)], result))
+                self._observed[inputs[0]] = self._observed[result]
+                self._observed[number] = Range(bound, bound)
+        return ops
 
 
 def _activation(op: Op) -> tuple[float, float] | None:

@@ -5,13 +5,13 @@ import numpy as np
 from keras_capsules._common.types import Array
 
 # Vector units and NPUs work on 16 channels at a time, so fewer ramps than that save nothing.
-_RAMP_COUNTS = (16, 32, 48, 64)
+_CHANNELS = 16
 # In output levels. Rounding the output adds up to half a level anyway.
 _TOLERANCE = 0.5
 _NEGLIGIBLE = 0.02
 
 
-def fit_knots(arguments: Array, values: Array, steps: Array) -> tuple[Array, Array]:
+def fit_knots(arguments: Array, values: Array, steps: Array, max_ramps: int) -> tuple[Array, Array]:
     """Returns knots, chosen among `arguments`, and each function's values at them.
 
     Args:
@@ -25,8 +25,8 @@ def fit_knots(arguments: Array, values: Array, steps: Array) -> tuple[Array, Arr
         errors = (np.abs(chords - values) / steps).max(0)
         ramps = len(places) - 1
         # A chord lies on one side of the curve, so the fit below about halves its error.
-        is_close = ramps in _RAMP_COUNTS and errors.max() < 2 * _TOLERANCE
-        if is_close or ramps == _RAMP_COUNTS[-1] or errors.max() < _NEGLIGIBLE:
+        is_close = ramps % _CHANNELS == 0 and errors.max() < 2 * _TOLERANCE
+        if is_close or ramps == max_ramps or errors.max() < _NEGLIGIBLE:
             break
         places = sorted([*places, int(errors.argmax())])
 

@@ -34,8 +34,12 @@ _VECTOR_WIDTH = 16
 
 def add_function(graph: IntegerGraph, function: Function, x: Value, output: Value) -> None:
     arguments = _arguments(graph, function, x)
-    values = _evaluated(function, arguments).clip(*graph.type.span(output))[None]
-    knots, (fitted,) = fit_knots(arguments, values, np.full(values.shape, output.scale))
+    values = _evaluated(function, _stood_for(function, arguments, x)).clip(
+        *graph.type.span(output)
+    )[None]
+    knots, (fitted,) = fit_knots(
+        arguments, values, np.full(values.shape, output.scale), _max_ramps(function, x)
+    )
     ramps = _ramps(graph, function, x, knots, output.name)
     graph.reshape(_weighted_sum(graph, ramps, fitted, output.quantization), output)
 
@@ -46,7 +50,7 @@ def add_scaled(graph: IntegerGraph, gain: Function, x: Value, source: Value, out
     largest_x, largest_output = graph.type.span(x).size, graph.type.span(output).size
     # Vectors get the right gain at any length that `x` can hold, and not just the usual ones.
     usual = Range(x.scale**2, math.inf) if gain.is_of_own_length else gain.span
-    gains = _evaluated(gain, arguments).clip(0)
+    gains = _evaluated(gain, _stood_for(gain, arguments, source)).clip(0)
     top = _evaluated(gain, arguments.clip(*usual)).max(initial=0)
     top = max(min(top, largest_output / x.scale), output.scale / largest_x)
     gains = gains.clip(0, top)
@@ -62,7 +66,9 @@ def add_scaled(graph: IntegerGraph, gain: Function, x: Value, source: Value, out
     sizes = np.sqrt(arguments).clip(x.scale, largest_x) if gain.is_of_own_length else largest_x
     sizes = np.minimum(sizes, largest_output / gains.clip(top / 1e6))
     others = [np.prod(np.delete(factors, each, 0), 0).clip(top / 1e6) for each in range(count)]
-    knots, fitted = fit_knots(arguments, np.array(factors), output.scale / sizes / others)
+    knots, fitted = fit_knots(
+        arguments, np.array(factors), output.scale / sizes / others, _max_ramps(gain, source)
+    )
     ramps = _ramps(graph, gain, source, knots, output.name)
 
     # XNNPACK is slow to broadcast along short rows, so the convolution repeats the gain instead.
@@ -99,7 +105,27 @@ def _arguments(graph: IntegerGraph, function: Function, x: Value) -> Array:
     sums = usual.within(span.times(x.shape[-1]))
     near_zero = np.geomspace(x.scale, max(sums.size, x.scale), _FIT_POINTS // 2)
     points = np.concatenate([-near_zero, [0], near_zero, np.linspace(*sums, _FIT_POINTS // 2)])
-    return np.unique(np.round(points.clip(*sums) / x.scale)) * x.scale
+    return np.unique(np.round(points.clip(*sums) / x.scale) * x.scale)
+
+
+def _max_ramps(function: Function, x: Value) -> int:
+    """Each ramp has a weight for each term, so long rows get fewer, to keep the file small."""
+    return 32 if function.reduction and x.shape[-1] > 128 else 64
+
+
+def _stood_for(function: Function, arguments: Array, x: Value) -> Array:
+    """Returns the real number that each level most likely came from."""
+    if function.reduction is not None:
+        return arguments
+    numbers = arguments.copy()
+    at_zero, next_up = np.abs(function(np.array([0, x.scale])))
+    if function.span.low > 0 and at_zero > 2 * next_up:
+        # Zero never occurs, so its level holds small values, which must not meet the pole.
+        numbers[arguments == 0] = x.scale
+    for each in function.thresholds:
+        if abs(level := np.round(each / x.scale) + x.zero_point + 0.5) < 128:
+            numbers[int(level + 127.5)] = each
+    return numbers
 
 
 def _evaluated(function: Function, arguments: Array) -> Array:

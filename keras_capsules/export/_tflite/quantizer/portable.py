@@ -1,4 +1,4 @@
-"""Rewrites the ops that only move values, where Ethos-U or TFLite Micro lacks them.
+"""Rewrites the ops that move or average values, where Ethos-U or TFLite Micro lacks them.
 
 The results stay exactly the same.
 """
@@ -9,11 +9,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from keras_capsules.export._tflite.graph import Graph, Op, constant, new_op, options, reshape
+from keras_capsules.export._tflite.graph import (
+    Graph,
+    Op,
+    QuantizationParams,
+    constant,
+    new_op,
+    options,
+    reshape,
+)
 from keras_capsules.export._tflite.ranks import with_few_axes
 
 # XNNPACK joins at most this many tensors at once.
 _MAX_JOINED = 5
+_MAX_AVERAGED = 4096
 
 
 def with_portable_moves(graph: Graph) -> Graph:
@@ -55,22 +64,35 @@ def _concatenation(op: Op) -> list[Op]:
 
 
 def _mean(op: Op) -> list[Op]:
-    """Ethos-U averages only over the height and width of a single image."""
+    """Ethos-U averages only a few thousand values, along the height and width of one image."""
     (x, axes), (result,) = op.inputs, op.outputs
-    if axes.data is None:
+    if axes.data is None or x.dtype != "int8":
         return [op]
-    first, *_, last = sorted(2 * (axes.data.ravel() % len(x.shape)).tolist())
-    if last - first + 1 != axes.data.size or (len(x.shape), x.shape[0], first, last) == (
-        4,
-        1,
-        1,
-        2,
-    ):
+    reduced = sorted(set((axes.data.ravel() % len(x.shape)).tolist()))
+    is_of_image = (len(x.shape), x.shape[0], reduced) == (4, 1, [1, 2])
+    if is_of_image and max(x.shape[1:3]) < _MAX_AVERAGED:
         return [op]
-    before, terms, after = _around(x.shape, first, last + 1)
-    rows, means = x.like(shape=(1, before, terms, after)), result.like(shape=(1, before, 1, after))
-    mean = Op("MEAN", [rows, constant([2], "int32")], [means], options("Reducer", keepDims=True))
-    return [reshape(x, rows), mean, reshape(means, result)]
+    kept = [axis for axis in range(len(x.shape)) if axis not in reduced]
+    ops, shape, start = [], x.shape, reduced[0]
+    if reduced[-1] - start >= len(reduced):
+        shape, start = tuple(x.shape[axis] for axis in kept + reduced), len(kept)
+        order = constant(kept + reduced, "int32")
+        ops.append(new_op("TRANSPOSE", [x, order], x := x.like(name=result.name, shape=shape)))
+    before, terms, after = _around(shape, start, start + len(reduced))
+    rows = x.like(name=result.name, shape=(1, before, terms, after))
+    means = result.like(shape=(1, before, 1, after))
+    inputs, settings = [rows, constant([2], "int32")], options("Reducer", keepDims=True)
+    if terms < _MAX_AVERAGED:
+        return [
+            *ops,
+            reshape(x, rows),
+            new_op("MEAN", inputs, means, settings),
+            reshape(means, result),
+        ]
+    sums = means.like(quantization=QuantizationParams(result.scale * terms, result.zero_point))
+    share = constant(127, "int8", QuantizationParams(1 / 127 / terms))
+    ops += [reshape(x, rows), new_op("SUM", inputs, sums, settings)]
+    return [*ops, new_op("MUL", [sums, share], means), reshape(means, result)]
 
 
 def _select(op: Op) -> list[Op]:

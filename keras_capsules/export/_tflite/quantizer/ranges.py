@@ -122,6 +122,9 @@ def _limits(
 
 def _where_it_changes(function: Function, span: Range, wanted: Range) -> Range:
     """Returns the bounds beyond which a function stays within a quarter of an output level."""
+    if any(function.thresholds):
+        # Unlike zero, such a threshold could share its level with the values clipped beyond it.
+        return _ANYTHING
     arguments = np.linspace(*span, 1024)
     values = function(arguments).clip(*wanted)
     is_flat = np.abs(values - values[[0, -1], None]) <= (wanted.high - wanted.low) / 1024
