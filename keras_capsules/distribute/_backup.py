@@ -61,6 +61,7 @@ class Backup(keras.callbacks.Callback):
         self.history: dict[str, list[Any]] = {}
         self.seconds = 0.0
         self._epochs: int | None = None
+        self._torch_seed: int | None = None
 
     def restore(self, model: keras.Model) -> int:
         """Loads the backup, if there is one, and returns the `initial_epoch` for `fit`."""
@@ -83,8 +84,7 @@ class Backup(keras.callbacks.Callback):
                 # The backends differ in the integer type of a random state.
                 variable.assign(values.astype(_values(variable).dtype))
             self.history, self.seconds = state["history"], state["seconds"]
-            if "torch_seed" in state and keras.backend.backend() == "torch":
-                _reseed_torch(state["torch_seed"])
+            self._torch_seed = state.get("torch_seed")
         self._epochs = max(epochs)
         return self._epochs
 
@@ -102,6 +102,15 @@ class Backup(keras.callbacks.Callback):
             )
         self._start = time.perf_counter()
 
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        # On torch, Keras's dropout draws from torch's own generators, so each epoch seeds them.
+        # That must wait until here, since a new `fit` draws from them to start its loader.
+        if self._torch_seed is not None and keras.backend.backend() == "torch":
+            import torch
+
+            torch.manual_seed(self._torch_seed)
+        self._torch_seed = None
+
     def on_epoch_end(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
         for name, value in (logs or {}).items():
             self.history.setdefault(name, []).append(np.asarray(to_numpy(value)).tolist())
@@ -114,7 +123,9 @@ class Backup(keras.callbacks.Callback):
             "history": self.history,
         }
         if keras.backend.backend() == "torch":
-            state["torch_seed"] = _reseed_torch()
+            import torch
+
+            state["torch_seed"] = self._torch_seed = int(torch.randint(2**31, ()))
         with replacing(self._path()) as temporary:
             np.savez(temporary, *map(_values, self._variables()), state=json.dumps(state))
 
@@ -141,15 +152,6 @@ class Backup(keras.callbacks.Callback):
         if [x.shape for x in arrays.values()] != [tuple(x.shape) for x in self._variables()]:
             raise ValueError(f"The backup '{self._path()}' is of another model or optimizer. {fix}")
         return state, list(arrays.values())
-
-
-def _reseed_torch(seed: int | None = None) -> int:
-    """Keras's dropout draws from torch's own generators, so one new seed stands for their state."""
-    import torch
-
-    seed = int(torch.randint(2**31, ())) if seed is None else seed
-    torch.manual_seed(seed)
-    return seed
 
 
 def _values(variable: keras.Variable) -> Array:
