@@ -17,6 +17,8 @@ from keras_capsules.ops._precision import dtype_of, upcast
 
 # Added under every square root, whose slope at zero is infinite.
 EPSILON = 1e-7
+# A vector with a larger component is scaled down before it is squared.
+MAX_UNSCALED = 1024.0
 
 
 def squash(x: Tensor, axis: int = -1) -> Tensor:
@@ -182,7 +184,7 @@ def _squared_length(x: Tensor, axis: int) -> Tensor:
     return ops.sum(x * x, axis, keepdims=True)
 
 
-def _overflow_scale(x: Tensor, axis: int | tuple[int, ...], limit: float = 1024.0) -> Tensor:
+def _overflow_scale(x: Tensor, axis: int | tuple[int, ...], limit: float = MAX_UNSCALED) -> Tensor:
     """Returns a divisor that makes `x` safe to square; 1 for all ordinary vectors."""
     sizes = ops.abs(ops.stop_gradient(x))
     return ops.max(sizes, axis, keepdims=True, initial=limit) / limit

@@ -15,7 +15,7 @@ from keras_capsules.routing._votes.base import Votes
 from keras_capsules.routing._votes.gaussians import Gaussians
 from keras_capsules.routing._votes.matrix import POSE_DIM
 
-_MIN_COST_VARIANCE = 1e-7
+MIN_COST_VARIANCE = 1e-7
 
 
 @saveable
@@ -114,6 +114,12 @@ class EMRouting(Routing):
         )
 
     def route(self, votes: Votes, training: bool = False) -> RoutingResult:
+        return self._route_with(votes, self.beta_a, self.beta_u)
+
+    def get_config(self) -> Config:
+        return {**super().get_config(), **constructor_config(self)}
+
+    def _route_with(self, votes: Votes, beta_a: Tensor, beta_u: Tensor) -> RoutingResult:
         log_densities: Tensor = 0
         for step in range(1, self.iterations + 1):
             couplings = votes.normalize(log_densities)
@@ -124,30 +130,27 @@ class EMRouting(Routing):
                 fast_gradient=self.fast_gradient,
             )
             logits = self._inverse_temperature_at(step) * (
-                self.beta_a - self._cost(gaussians, votes)
+                beta_a - self._cost(gaussians, votes, beta_u)
             )
             if step < self.iterations:
                 log_densities = gaussians.log_density(log_sigmoid(logits))
         return RoutingResult(votes.add_bias(gaussians.mean), ops.sigmoid(logits), couplings)
-
-    def get_config(self) -> Config:
-        return {**super().get_config(), **constructor_config(self)}
 
     def _inverse_temperature_at(self, step: int) -> float:
         if isinstance(self.inverse_temperature, Sequence):
             return self.inverse_temperature[step - 1]
         return self.inverse_temperature * _warm_up(step)
 
-    def _cost(self, gaussians: Gaussians, votes: Votes) -> Tensor:
+    def _cost(self, gaussians: Gaussians, votes: Votes, beta_u: Tensor) -> Tensor:
         mass = gaussians.mass
         if self.reference_mass is not None:
             reference = self.reference_mass * votes.num_parents * min(1, POSE_DIM / votes.dim)
             mass = mass * ops.reshape(reference / votes.num_children, (-1, 1))
-        cost = mass * (self.beta_u * votes.dim + gaussians.sum_log_std)
+        cost = mass * (beta_u * votes.dim + gaussians.sum_log_std)
         if not self.standardize_cost:
             return cost
         cost = cost - ops.mean(cost, 1, keepdims=True)
-        return cost * ops.rsqrt(ops.mean(cost * cost, 1, keepdims=True) + _MIN_COST_VARIANCE)
+        return cost * ops.rsqrt(ops.mean(cost * cost, 1, keepdims=True) + MIN_COST_VARIANCE)
 
 
 def _warm_up(step: int) -> float:

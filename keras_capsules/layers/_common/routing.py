@@ -1,8 +1,8 @@
 """Running a layer's `Routing` on its votes."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 import keras
 from keras import ops
@@ -10,6 +10,8 @@ from keras import ops
 from keras_capsules._common.forms import is_quantization_aware
 from keras_capsules._common.types import Capsules, Config, Tensor, shapes_of
 from keras_capsules.routing import Routing, RoutingResult, Votes
+from keras_capsules.routing._kernels.dispatch import route_fused
+from keras_capsules.routing._kernels.geometry import Geometry
 from keras_capsules.routing._lookup import new_routing
 from keras_capsules.routing._votes.fake_quantized import FakeQuantizedVotes
 
@@ -23,7 +25,31 @@ def own_routing(layer: keras.Layer, routing: str | Routing | Config) -> Routing:
     return routing
 
 
-def run_routing(routing: Routing, votes: Votes, training: bool | None) -> RoutingResult:
+@dataclass(frozen=True)
+class RoutingInput:
+    """A layer's tensors, before any patch is cut or any vote is computed.
+
+    Attributes:
+        operands: Tensors by name, or None for those that the layer lacks.
+        make_votes: Takes the operands as keywords. It must read no other tensor.
+        geometry: Tells a fused kernel what `make_votes` does.
+    """
+
+    operands: Mapping[str, Tensor | None]
+    make_votes: Callable[..., Votes]
+    geometry: Geometry = field(default_factory=Geometry)
+
+
+def run_routing(
+    routing: Routing, given: RoutingInput, training: bool | None, *, with_couplings: bool = False
+) -> RoutingResult:
+    """Routes in the fastest way. Couplings, if asked for, are `(batch, children, parents)`."""
+    operands = {name: each for name, each in given.operands.items() if each is not None}
+    if not with_couplings:
+        arguments = (routing, operands, given.make_votes, given.geometry)
+        if (fused := route_fused(*arguments, training=bool(training))) is not None:
+            return fused
+    votes = given.make_votes(**operands)
     if is_quantization_aware(routing):
         votes = FakeQuantizedVotes(votes)
     takes_training = "training" in inspect.signature(routing.route).parameters
@@ -35,11 +61,8 @@ def run_routing(routing: Routing, votes: Votes, training: bool | None) -> Routin
             f"{type(routing).__name__}.route must return `kc.routing.RoutingResult("
             f"poses, activations, couplings)`. Received: a {type(result).__name__}."
         )
-    return result
-
-
-def with_couplings(result: RoutingResult, votes: Votes) -> RoutingResult:
-    """Computes the couplings if the routing put that off, as `(batch, children, parents)`."""
+    if not with_couplings:
+        return result
     links = result.couplings() if callable(result.couplings) else result.couplings
     return replace(result, couplings=votes.unpack(links))
 

@@ -1,5 +1,7 @@
 """The geometry of a sliding window over a grid of any rank."""
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ from keras import ops
 from keras_capsules._common.arguments import invalid, one_of, positive_ints
 from keras_capsules._common.backend import fail_in_graph_unless
 from keras_capsules._common.forms import current_form
-from keras_capsules._common.types import Shape, Tensor
+from keras_capsules._common.types import Array, Shape, Tensor
 
 GRID_AXES = {1: "steps", 2: "height, width", 3: "depth, height, width"}
 
@@ -139,6 +141,10 @@ class Window:
         found = ops.take(ops.reshape(padded, (-1, channels)), numbers, axis=0)
         return ops.reshape(found, (*outputs, taps * channels))
 
+    def sources(self, grid: tuple[int, ...]) -> Array:
+        """Returns the input position of each `(output_position, tap)`, with -1 for padding."""
+        return _sources(self, grid)
+
     def means(self, inputs: Tensor) -> Tensor:
         """Averages `(batch, *grid, channels)` over each window, with padding as zeros."""
         sums = self._padded(inputs)
@@ -181,6 +187,15 @@ class Window:
             margin = margin - (size - 1) % self.strides[axis]
             margin = max(margin, 0) if isinstance(margin, int) else ops.maximum(margin, 0)
         return margin // 2, margin - margin // 2
+
+
+@functools.lru_cache(64)
+def _sources(window: Window, grid: tuple[int, ...]) -> Array:
+    positions = np.arange(math.prod(grid), dtype="int64").reshape(grid)
+    margins = [window._margins(*each) for each in enumerate(grid)]
+    padded = np.pad(positions, margins, constant_values=-1)
+    taps = itertools.product(*map(window.taps, range(window.rank)))
+    return np.stack([padded[each].ravel() for each in taps], -1)
 
 
 def _read(x: Tensor, axis: int, tap: slice) -> Tensor:

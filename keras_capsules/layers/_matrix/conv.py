@@ -1,7 +1,7 @@
 """Layers of matrix capsules that route inside a sliding window."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, replace
 from typing import Any, ClassVar
 
@@ -18,16 +18,17 @@ from keras_capsules.layers._common.dict_output import (
     gives_capsule_dict,
 )
 from keras_capsules.layers._common.routing import (
+    RoutingInput,
     built_for,
     map_result,
     own_routing,
     run_routing,
-    with_couplings,
 )
 from keras_capsules.layers._common.window import GRID_AXES, Window
-from keras_capsules.layers._matrix.inputs import matrix_children, matrix_pose_shape
+from keras_capsules.layers._matrix.inputs import matrix_children, matrix_input, matrix_pose_shape
 from keras_capsules.layers._matrix.overlapping_windows import OverlappingWindows
 from keras_capsules.routing import Routing, RoutingResult, Votes
+from keras_capsules.routing._kernels.geometry import Geometry
 from keras_capsules.routing._votes.base import Operands
 from keras_capsules.routing._votes.matrix import POSE_DIM, MatrixVotes
 from keras_capsules.routing._votes.softmax_scopes import SoftmaxScope
@@ -69,7 +70,7 @@ class BaseMatrixConvCapsule(KernelLayer):
         self.routing.build((None, math.prod(children), self.num_capsules, POSE_DIM))
 
     def call(self, inputs: Capsules, training: bool | None = None) -> Capsules:
-        result = run_routing(self.routing, self._votes(inputs), training)
+        result = run_routing(self.routing, self._routing_input(inputs), training)
         poses = self._window.on_grid(result.poses, inputs["activation"])
         activations = self._window.on_grid(result.activations, inputs["activation"])
         return capsule_dict(poses, activations, self.compute_dtype)
@@ -87,8 +88,8 @@ class BaseMatrixConvCapsule(KernelLayer):
             window, then by type. The couplings of padding are zero.
         """
         inputs = built_for(self, inputs)
-        votes = self._votes(inputs)
-        result = with_couplings(run_routing(self.routing, votes, training), votes)
+        given = self._routing_input(inputs)
+        result = run_routing(self.routing, given, training, with_couplings=True)
         result = map_result(lambda rows: self._window.on_grid(rows, inputs["activation"]), result)
         if self.capsule_pooling:
             return result
@@ -99,25 +100,41 @@ class BaseMatrixConvCapsule(KernelLayer):
         batch, *grid, _, _ = self._pose_shape(input_shape)
         return dict_shape((batch, *self._window.output_grid(grid), self.num_capsules, POSE_DIM))
 
-    def _votes(self, inputs: Capsules) -> Votes:
-        """Cuts out each window's children. `MatrixVotes` multiplies them by the kernel."""
+    def _routing_input(self, inputs: Capsules) -> RoutingInput:
         self._pose_shape(shapes_of(inputs))
         poses, activations = matrix_children(self, inputs)
+        kernel = ops.reshape(self._read_kernel(poses.dtype), (-1, self.num_capsules, 4, 4))
+        if self.capsule_pooling:
+            poses, activations = self._in_windows(self._window.means, poses, activations)
+            return matrix_input(poses, activations, kernel)
+        operands = {"children": poses, "activations": activations, "kernel": kernel}
+        scope = OverlappingWindows.name if self._windows_overlap else SoftmaxScope.name
+        return RoutingInput(
+            operands, self._votes, Geometry(self._window.sources, scope, is_matrix=True)
+        )
+
+    def _votes(self, children: Tensor, activations: Tensor, kernel: Tensor) -> Votes:
+        """Cuts out each window's children. `MatrixVotes` multiplies them by the kernel."""
+        scope = self._softmax_scope(activations)
+        children, activations = self._in_windows(self._window.patches, children, activations)
+        return MatrixVotes(Operands(children, kernel, activations=activations, scope=scope))
+
+    def _in_windows(
+        self, read: Callable[[Tensor], Tensor], poses: Tensor, activations: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Returns one row of children for each output position of each sample."""
         *grid, types = ops.shape(activations)
         children = math.prod(self.kernel.shape[:-3])
-        read = self._window.means if self.capsule_pooling else self._window.patches
         poses = read(ops.reshape(poses, (*grid, types * POSE_DIM)))
-        operands = Operands(
-            children=ops.reshape(poses, (-1, children, POSE_DIM)),
-            kernel=ops.reshape(self._read_kernel(poses.dtype), (children, self.num_capsules, 4, 4)),
-            activations=ops.reshape(read(activations), (-1, children)),
-            scope=self._softmax_scope(activations),
-        )
-        return MatrixVotes(operands)
+        poses = ops.reshape(poses, (-1, children, POSE_DIM))
+        return poses, ops.reshape(read(activations), (-1, children))
+
+    @property
+    def _windows_overlap(self) -> bool:
+        return any(side > step for side, step in zip(self.kernel_size, self.strides, strict=True))
 
     def _softmax_scope(self, activations: Tensor) -> SoftmaxScope:
-        axes = zip(self.kernel_size, self.strides, strict=True)
-        if self.capsule_pooling or all(side <= stride for side, stride in axes):
+        if not self._windows_overlap:
             return SoftmaxScope()
         # Padding takes part as capsules whose activation is zero.
         batch, *grid, types = ops.shape(activations)

@@ -18,15 +18,14 @@ from keras_capsules.layers._common.dict_output import (
     gives_capsule_dict,
 )
 from keras_capsules.layers._common.routing import (
+    RoutingInput,
     built_for,
     own_routing,
     run_routing,
-    with_couplings,
 )
-from keras_capsules.layers._matrix.inputs import matrix_children, matrix_pose_shape
-from keras_capsules.routing import Routing, RoutingResult, Votes
-from keras_capsules.routing._votes.base import Operands
-from keras_capsules.routing._votes.matrix import MATRIX_SIDE, POSE_DIM, MatrixVotes
+from keras_capsules.layers._matrix.inputs import matrix_children, matrix_input, matrix_pose_shape
+from keras_capsules.routing import Routing, RoutingResult
+from keras_capsules.routing._votes.matrix import MATRIX_SIDE, POSE_DIM
 
 
 @saveable
@@ -95,18 +94,18 @@ class MatrixCapsuleLayer(KernelLayer):
         self.routing.build((None, None if grid else types, self.num_capsules, POSE_DIM))
 
     def call(self, inputs: Capsules, training: bool | None = None) -> Capsules:
-        result = run_routing(self.routing, self._votes(inputs), training)
+        result = run_routing(self.routing, self._routing_input(inputs), training)
         return capsule_dict(result.poses, result.activations, self.compute_dtype)
 
     def route(self, inputs: Capsules, *, training: bool = False) -> RoutingResult:
         """Works as `CapsuleLayer.route`, on a dict of matrix capsules."""
-        votes = self._votes(built_for(self, inputs))
-        return with_couplings(run_routing(self.routing, votes, training), votes)
+        given = self._routing_input(built_for(self, inputs))
+        return run_routing(self.routing, given, training, with_couplings=True)
 
     def compute_output_shape(self, input_shape: CapsulesShape) -> CapsulesShape:
         return dict_shape((self._pose_shape(input_shape)[0], self.num_capsules, POSE_DIM))
 
-    def _votes(self, inputs: Capsules) -> Votes:
+    def _routing_input(self, inputs: Capsules) -> RoutingInput:
         self._pose_shape(shapes_of(inputs))
         poses, activations = matrix_children(self, inputs)
         _, *grid, types, _ = ops.shape(poses)
@@ -115,7 +114,7 @@ class MatrixCapsuleLayer(KernelLayer):
         children = flatten_grid(poses)
         activations = ops.reshape(activations, ops.shape(children)[:2])
         kernel = self._read_kernel(poses.dtype)
-        return MatrixVotes(Operands(children, kernel, activations=activations), offsets)
+        return matrix_input(children, activations, kernel, offsets)
 
     def _pose_shape(self, shape: CapsulesShape) -> Shape:
         pose = matrix_pose_shape(self, shape)

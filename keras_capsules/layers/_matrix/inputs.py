@@ -7,9 +7,12 @@ from keras import ops
 from keras_capsules._common.types import Capsules, CapsulesShape, Shape, Tensor
 from keras_capsules.layers._base import KernelLayer
 from keras_capsules.layers._common.capsules import check_dict, describe_shape
+from keras_capsules.layers._common.routing import RoutingInput
 from keras_capsules.ops._precision import at_least_float32
 from keras_capsules.ops._vectors import safe_to_square
-from keras_capsules.routing._votes.matrix import POSE_DIM
+from keras_capsules.routing._kernels.geometry import Geometry
+from keras_capsules.routing._votes.base import Operands
+from keras_capsules.routing._votes.matrix import POSE_DIM, MatrixVotes
 
 
 def matrix_children(layer: KernelLayer, inputs: Capsules) -> tuple[Tensor, Tensor]:
@@ -23,6 +26,17 @@ def matrix_children(layer: KernelLayer, inputs: Capsules) -> tuple[Tensor, Tenso
     if not layer.routing.separate_activations:
         poses = poses * ops.expand_dims(activations, -1)
     return poses, activations
+
+
+def matrix_input(
+    children: Tensor, activations: Tensor, kernel: Tensor, offsets: Tensor | None = None
+) -> RoutingInput:
+    """For rows of children that route on their own. `MatrixVotes` gives the shapes."""
+    return RoutingInput(
+        {"children": children, "activations": activations, "kernel": kernel, "offsets": offsets},
+        lambda offsets=None, **operands: MatrixVotes(Operands(**operands), offsets),
+        Geometry(is_matrix=True),
+    )
 
 
 def matrix_pose_shape(layer: KernelLayer, shape: CapsulesShape) -> Shape:

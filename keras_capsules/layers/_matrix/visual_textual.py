@@ -18,16 +18,15 @@ from keras_capsules.layers._common.dict_output import (
     gives_capsule_dict,
 )
 from keras_capsules.layers._common.routing import (
+    RoutingInput,
     built_for,
     map_result,
     own_routing,
     run_routing,
-    with_couplings,
 )
-from keras_capsules.layers._matrix.inputs import matrix_children, matrix_pose_shape
-from keras_capsules.routing import EMRouting, Routing, RoutingResult, Votes
-from keras_capsules.routing._votes.base import Operands
-from keras_capsules.routing._votes.matrix import POSE_DIM, MatrixVotes
+from keras_capsules.layers._matrix.inputs import matrix_children, matrix_input, matrix_pose_shape
+from keras_capsules.routing import EMRouting, Routing, RoutingResult
+from keras_capsules.routing._votes.matrix import POSE_DIM
 
 
 @saveable
@@ -98,27 +97,27 @@ class VisualTextualRouting(KernelLayer):
         self.sentence_kernel = self._add_kernel(shape, _default_initializer(), "sentence_kernel")
 
     def call(self, inputs: Sequence[Capsules], training: bool | None = None) -> Capsules:
-        result = run_routing(self.routing, self._votes(inputs), training)
+        result = run_routing(self.routing, self._routing_input(inputs), training)
         poses, activations = (_on_grid(x, inputs[0]) for x in (result.poses, result.activations))
         return capsule_dict(poses, activations, self.compute_dtype)
 
     def route(self, inputs: Sequence[Capsules], *, training: bool = False) -> RoutingResult:
         """Works as `ConvCapsule2D.route`. The video's capsules come first among the children."""
         inputs = built_for(self, inputs)
-        votes = self._votes(inputs)
-        result = with_couplings(run_routing(self.routing, votes, training), votes)
+        given = self._routing_input(inputs)
+        result = run_routing(self.routing, given, training, with_couplings=True)
         return map_result(lambda rows: _on_grid(rows, inputs[0]), result)
 
     def compute_output_shape(self, input_shape: Any) -> CapsulesShape:
         video, _ = self._pose_shapes(input_shape)
         return dict_shape((*video[:-2], self.num_capsules, POSE_DIM))
 
-    def _votes(self, inputs: Sequence[Capsules]) -> Votes:
+    def _routing_input(self, inputs: Sequence[Capsules]) -> RoutingInput:
         self._pose_shapes(shapes_of(inputs))
         video, sentence = (matrix_children(self, each) for each in inputs)
         poses, activations = map(_side_by_side, video, sentence)
         kernels = [self._read_kernel(poses.dtype), ops.cast(self.sentence_kernel, poses.dtype)]
-        return MatrixVotes(Operands(poses, ops.concatenate(kernels), activations=activations))
+        return matrix_input(poses, activations, ops.concatenate(kernels))
 
     def _pose_shapes(self, shapes: Any) -> tuple[Shape, Shape]:
         is_pair = not isinstance(shapes, Mapping) and len(shapes) == 2

@@ -14,7 +14,7 @@ from keras_capsules._common.types import Config, Shape, Tensor
 from keras_capsules.layers._base import KernelLayer
 from keras_capsules.layers._common.capsules import check_capsules, refuse_dict
 from keras_capsules.layers._common.padding_masks import given_or_attached, zero_masked
-from keras_capsules.layers._common.routing import built_for, map_result, own_routing, with_couplings
+from keras_capsules.layers._common.routing import RoutingInput, built_for, map_result, own_routing
 from keras_capsules.layers._common.window import GRID_AXES, Window
 from keras_capsules.layers._vector.initializers import assumed_positions, routed_kernel
 from keras_capsules.layers._vector.routing import (
@@ -26,15 +26,17 @@ from keras_capsules.layers._vector.routing import (
 )
 from keras_capsules.layers._vector.sequence import align_sequences, output_mask
 from keras_capsules.routing import Routing, RoutingResult, Votes
+from keras_capsules.routing._kernels.geometry import Geometry
 from keras_capsules.routing._votes.base import Operands
 from keras_capsules.routing._votes.dense import dense_votes
-from keras_capsules.routing._votes.softmax_scopes import SoftmaxScope
+from keras_capsules.routing._votes.softmax_scopes import SoftmaxScope, WholeGrid
 
 
 class BaseConvCapsule(KernelLayer):
     """Convolves each input type into votes and routes at each position, for any grid rank."""
 
     _rank: ClassVar[int]
+    _softmax_scope: ClassVar[str] = SoftmaxScope.name
     _is_routing_layer = True
 
     def __init__(
@@ -86,7 +88,7 @@ class BaseConvCapsule(KernelLayer):
         self.routing.build((None, None if self.share_weights else types, parents, dim))
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        result = route_vectors(self.routing, self._votes(inputs), training)
+        result = route_vectors(self.routing, self._routing_input(inputs), training)
         return ops.cast(self._window.on_grid(result.poses, inputs), self.compute_dtype)
 
     def route(self, inputs: Tensor, *, training: bool = False) -> RoutingResult:
@@ -102,8 +104,8 @@ class BaseConvCapsule(KernelLayer):
         """
         inputs = built_for(self, inputs)
         self._refuse_dict(inputs)
-        votes = self._votes(inputs)
-        result = with_couplings(route_vectors(self.routing, votes, training), votes)
+        given = self._routing_input(inputs)
+        result = route_vectors(self.routing, given, training, with_couplings=True)
         return map_result(lambda rows: self._window.on_grid(rows, inputs), result)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
@@ -111,29 +113,36 @@ class BaseConvCapsule(KernelLayer):
         grid = self._window.output_grid(input_shape[1:-2])
         return (input_shape[0], *grid, self.num_capsules, self.capsule_dim)
 
-    def _votes(self, inputs: Tensor) -> Votes:
-        """Makes each position a sample of a dense layer, and each input type's patch a child."""
-        positions = assumed_positions(self.compute_output_shape(tuple(inputs.shape))[1:-2])
+    def _routing_input(self, inputs: Tensor) -> RoutingInput:
+        self._check_input(tuple(inputs.shape))
         inputs, lengths = children_and_lengths(self, inputs)
-        batch, *grid, types, child_dim = ops.shape(inputs)
-        taps = math.prod(self.kernel_size)
-
-        # Sorting by type moves less memory before the patches are cut than after.
-        by_type = ops.swapaxes(ops.reshape(inputs, (-1, types, child_dim)), 0, 1)
-        patches = self._window.patches(ops.reshape(by_type, (types * batch, *grid, child_dim)))
-        children = ops.swapaxes(ops.reshape(patches, (types, -1, taps * child_dim)), 0, 1)
+        types, child_dim = inputs.shape[-2:]
         if lengths is not None:
             lengths = ops.reshape(self._window.means(lengths), (-1, types))
 
         kernel, bias = self._read_kernel(inputs.dtype), self._read_bias(inputs.dtype)
-        matrices = kernel.shape[self._rank : -2]
+        taps, matrices = math.prod(self.kernel_size), kernel.shape[self._rank : -2]
         kernel = ops.moveaxis(ops.reshape(kernel, (taps, -1, child_dim * self.capsule_dim)), 0, 1)
         kernel = ops.reshape(kernel, (*matrices, -1, self.capsule_dim))
-        scope = self._softmax_scope(inputs)
-        return dense_votes(Operands(children, kernel, bias, lengths, scope), positions)
+        operands = {"children": inputs, "kernel": kernel, "bias": bias, "activations": lengths}
+        return RoutingInput(
+            operands, self._votes, Geometry(self._window.sources, self._softmax_scope)
+        )
 
-    def _softmax_scope(self, inputs: Tensor) -> SoftmaxScope:
-        return SoftmaxScope()
+    def _votes(self, children: Tensor, **operands: Tensor) -> Votes:
+        """Makes each position a sample of a dense layer, and each input type's patch a child."""
+        positions = assumed_positions(self.compute_output_shape(tuple(children.shape))[1:-2])
+        batch, *grid, types, child_dim = ops.shape(children)
+        # Sorting by type moves less memory before the patches are cut than after.
+        by_type = ops.swapaxes(ops.reshape(children, (-1, types, child_dim)), 0, 1)
+        patches = self._window.patches(ops.reshape(by_type, (types * batch, *grid, child_dim)))
+        patches = ops.reshape(patches, (types, -1, math.prod(self.kernel_size) * child_dim))
+        scope = SoftmaxScope()
+        if self._softmax_scope == WholeGrid.name:
+            scope = WholeGrid(math.prod(self._window.output_grid_of(children)))
+        return dense_votes(
+            Operands(ops.swapaxes(patches, 0, 1), **operands, scope=scope), positions
+        )
 
     def _default_initializer(self, input_shape: Shape) -> keras.Initializer:
         types, taps = input_shape[-2] or 0, self._window.mean_taps(input_shape[1:-2])

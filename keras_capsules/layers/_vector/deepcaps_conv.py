@@ -1,17 +1,16 @@
 """The routed convolution of DeepCaps."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 
 from keras_capsules._common.saving import saveable
-from keras_capsules._common.types import Config, Shape, Tensor
+from keras_capsules._common.types import Config, Shape
 from keras_capsules.layers._vector.conv import BaseConvCapsule
 from keras_capsules.layers._vector.initializers import assumed_positions, whole_grid_kernel
 from keras_capsules.routing import Routing
-from keras_capsules.routing._votes.softmax_scopes import SoftmaxScope, WholeGrid
+from keras_capsules.routing._votes.softmax_scopes import WholeGrid
 
 _NOT_ARGUMENTS = {"share_weights", "initial_gain"}
 
@@ -57,6 +56,7 @@ class DeepCapsConv(BaseConvCapsule):
     """
 
     _rank = 2
+    _softmax_scope = WholeGrid.name
 
     def __init__(
         self,
@@ -105,6 +105,3 @@ class DeepCapsConv(BaseConvCapsule):
             self.capsule_dim,
             self._window.mean_taps(input_shape[1:-2]),
         )
-
-    def _softmax_scope(self, inputs: Tensor) -> SoftmaxScope:
-        return WholeGrid(math.prod(self._window.output_grid_of(inputs)))

@@ -16,7 +16,7 @@ from keras_capsules.layers._common.capsules import (
     refuse_dict,
 )
 from keras_capsules.layers._common.padding_masks import FlatMask, given_or_attached, zero_masked
-from keras_capsules.layers._common.routing import built_for, own_routing, with_couplings
+from keras_capsules.layers._common.routing import RoutingInput, built_for, own_routing
 from keras_capsules.layers._vector.initializers import independent_children, routed_kernel
 from keras_capsules.layers._vector.routing import (
     check_fits_kernel,
@@ -25,7 +25,7 @@ from keras_capsules.layers._vector.routing import (
     refuse_routings_argument,
     route_vectors,
 )
-from keras_capsules.routing import Routing, RoutingResult, Votes
+from keras_capsules.routing import Routing, RoutingResult
 from keras_capsules.routing._votes.base import Operands
 from keras_capsules.routing._votes.dense import dense_votes
 
@@ -130,7 +130,9 @@ class CapsuleLayer(KernelLayer):
     def call(
         self, inputs: Tensor, mask: Tensor | None = None, training: bool | None = None
     ) -> Tensor:
-        result = route_vectors(self.routing, self._votes(zero_masked(inputs, mask)), training)
+        result = route_vectors(
+            self.routing, self._routing_input(zero_masked(inputs, mask)), training
+        )
         return ops.cast(result.poses, self.compute_dtype)
 
     def route(
@@ -151,8 +153,8 @@ class CapsuleLayer(KernelLayer):
         refuse_dict(inputs, type(self).__name__, "MatrixCapsuleLayer")
         mask = given_or_attached(mask, inputs)
         inputs = built_for(self, inputs)
-        votes = self._votes(zero_masked(inputs, mask))
-        result = with_couplings(route_vectors(self.routing, votes, training), votes)
+        given = self._routing_input(zero_masked(inputs, mask))
+        result = route_vectors(self.routing, given, training, with_couplings=True)
         if mask is None:
             return result
         couplings = zero_masked(result.couplings, FlatMask()(mask, inputs))
@@ -165,10 +167,14 @@ class CapsuleLayer(KernelLayer):
         check_fits_kernel(self, input_shape, count_capsules(input_shape))
         return (input_shape[0], self.num_capsules, self.capsule_dim)
 
-    def _votes(self, inputs: Tensor) -> Votes:
+    def _routing_input(self, inputs: Tensor) -> RoutingInput:
         check_fits_kernel(self, tuple(inputs.shape), count_capsules(tuple(inputs.shape)))
         children, lengths = children_and_lengths(self, inputs)
         if lengths is not None:
             lengths = flatten_grid(ops.expand_dims(lengths, -1))[..., 0]
         kernel, bias = self._read_kernel(children.dtype), self._read_bias(children.dtype)
-        return dense_votes(Operands(flatten_grid(children), kernel, bias, lengths))
+        operands = {"kernel": kernel, "bias": bias, "activations": lengths}
+        return RoutingInput(
+            {"children": flatten_grid(children), **operands},
+            lambda **operands: dense_votes(Operands(**operands)),
+        )

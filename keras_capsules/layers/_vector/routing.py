@@ -9,11 +9,11 @@ from keras import ops
 from keras_capsules._common.arguments import number
 from keras_capsules._common.types import Shape, Tensor
 from keras_capsules.layers._base import KernelLayer
-from keras_capsules.layers._common.routing import run_routing
+from keras_capsules.layers._common.routing import RoutingInput, run_routing
 from keras_capsules.layers._vector.initializers import default_gain
 from keras_capsules.ops._precision import at_least_float32
 from keras_capsules.ops._vectors import safe_to_square, split_vectors
-from keras_capsules.routing import Routing, RoutingResult, Votes
+from keras_capsules.routing import Routing, RoutingResult
 
 
 def children_and_lengths(layer: KernelLayer, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -25,9 +25,11 @@ def children_and_lengths(layer: KernelLayer, inputs: Tensor) -> tuple[Tensor, Te
     return children, split_vectors(children)[1]
 
 
-def route_vectors(routing: Routing, votes: Votes, training: bool | None) -> RoutingResult:
+def route_vectors(
+    routing: Routing, given: RoutingInput, training: bool | None, *, with_couplings: bool = False
+) -> RoutingResult:
     """Runs a routing. If it gives separate activations, they become the lengths of the poses."""
-    result = run_routing(routing, votes, training)
+    result = run_routing(routing, given, training, with_couplings=with_couplings)
     if not routing.separate_activations:
         return result
     directions, _ = split_vectors(result.poses)

@@ -12,7 +12,7 @@ from keras_capsules.ops._reductions import divided, log_softmax, softmax
 from keras_capsules.routing._votes.layout import PARENTS_FIRST, reordered
 from keras_capsules.routing._votes.moments import Moments
 
-_MIN_MASS = 1e-7
+MIN_MASS = 1e-7
 # Distances are clipped at this many standard deviations, to keep near votes precise in integers.
 _MAX_DISTANCE = 20.0
 
@@ -88,9 +88,9 @@ def fit_in_integers(
         roots = ops.sqrt(shares)
     else:
         # The weights of a parent that no child favours round to zero, but it still needs a mean.
-        shares = softmax(log_weights - math.log(_MIN_MASS), 2, leaky=True)
+        shares = softmax(log_weights - math.log(MIN_MASS), 2, leaky=True)
         # A share that rounds to zero can still add to the variance, if its vote is far away.
-        padded = ops.pad(log_weights - math.log(_MIN_MASS), [(0, 0), (0, 0), (0, 1)])
+        padded = ops.pad(log_weights - math.log(MIN_MASS), [(0, 0), (0, 0), (0, 1)])
         roots = ops.exp(0.5 * log_softmax(padded, 2))[..., :-1]
     # With the children last, every op runs along long rows.
     votes, shares = ops.swapaxes(votes, 2, 3), ops.expand_dims(shares, 2)
@@ -125,8 +125,8 @@ def _root_sum_of_squares(terms: Tensor, floor: float) -> Tensor:
 
 def log_or_floor(activations: Tensor) -> Tensor:
     """Gives a zero a logarithm that is finite, but low enough to have no weight."""
-    return ops.where(activations > 0, ops.log(activations), 2 * math.log(_MIN_MASS))
+    return ops.where(activations > 0, ops.log(activations), 2 * math.log(MIN_MASS))
 
 
 def _normalized(weights: Tensor, mass: Tensor) -> Tensor:
-    return divided(weights, ops.expand_dims(mass + _MIN_MASS, 2))
+    return divided(weights, ops.expand_dims(mass + MIN_MASS, 2))

@@ -1,0 +1,1 @@
+"""Fused routing kernels for CPUs. Only `dispatch.py` may be imported without loading Numba."""
