@@ -1,5 +1,6 @@
 """Compiling, waiting for and weighing a layer's step, on either Keras backend."""
 
+import inspect
 import resource
 import sys
 from collections.abc import Callable
@@ -14,10 +15,10 @@ Run = Callable[[], None]
 class TensorFlow:
     """Runs graphs, with XLA or without."""
 
-    def __init__(self, xla: bool) -> None:
+    def __init__(self, xla: bool, *, batch_is_known: bool = True) -> None:
         import tensorflow
 
-        self._tf, self._xla = tensorflow, xla
+        self._tf, self._xla, self._batch_is_known = tensorflow, xla, batch_is_known
 
     def forward(self, layer: keras.Layer, inputs: Any) -> Run:
         return self._compiled(layer, inputs)
@@ -27,8 +28,7 @@ class TensorFlow:
             with self._tf.GradientTape() as tape:
                 watched = [] if isinstance(layer, keras.Model) else inputs
                 tape.watch(watched)
-                # A peer's `call` may not take `training`.
-                loss = _loss(layer(inputs) if watched is inputs else layer(inputs, training=True))
+                loss = _loss(layer(inputs, **_training_option(layer)))
             found = tape.gradient(loss, [watched, layer.trainable_weights])
             return [each for each in keras.tree.flatten(found) if each is not None]
 
@@ -38,7 +38,11 @@ class TensorFlow:
         return _process_peak_mb()
 
     def _compiled(self, function: Callable[[Any], Any], inputs: Any) -> Run:
-        compiled = self._tf.function(function, jit_compile=self._xla)
+        specs = keras.tree.map_structure(
+            lambda x: self._tf.TensorSpec((None, *x.shape[1:])), inputs
+        )
+        signature = None if self._batch_is_known else [specs]
+        compiled = self._tf.function(lambda x: function(x), signature, jit_compile=self._xla)
 
         def run() -> None:
             # An accelerator returns before it has finished.
@@ -83,6 +87,11 @@ def _stateless(layer: keras.Layer) -> Callable[[Any, Any], Any]:
     return lambda weights, inputs: layer.stateless_call(
         weights, layer.non_trainable_variables, inputs
     )[0]
+
+
+def _training_option(layer: keras.Layer) -> dict[str, bool]:
+    """A peer's `call` may not take `training`."""
+    return {"training": True} if "training" in inspect.signature(layer.call).parameters else {}
 
 
 def _loss(outputs: Any) -> Any:

@@ -18,10 +18,11 @@ def comparison(base: Job, name: str) -> dict[str, Job]:
     plain = replace(base, layer=f"plain_{base.layer}")
     return {
         f"**{name}**": base,
+        "With stock ops": replace(base, kernels=False),
         "Plain": plain,
         "Plain, XLA": replace(plain, xla=True),
-        f"{name}, 4x the positions": replace(base, side=2 * base.side),
-        f"{name}, 16x the positions": replace(base, side=4 * base.side),
+        "10x the batch": replace(base, batch=10 * base.batch),
+        "16x the positions": replace(base, side=4 * base.side),
     }
 
 

@@ -14,7 +14,8 @@ from benchmarks.table import add_table_arguments, print_table
 
 
 def own_weights(base: Job, peer: Path | None) -> dict[str, Job]:
-    jobs = {"**CapsuleLayer**": base, "CapsuleLayer, XLA": replace(base, xla=True)}
+    jobs = {"**CapsuleLayer**": base, "With stock ops": replace(base, kernels=False)}
+    jobs["With stock ops, XLA"] = replace(base, xla=True)
     rivals = {"Tile and map_fn": "tiled", "Einsum": "einsum"}
     if peer:
         rivals["Peer"] = str(peer)
@@ -28,6 +29,7 @@ def shared_weights(base: Job) -> dict[str, Job]:
     base = replace(base, share_weights=True)
     return {
         "**CapsuleLayer**": base,
+        "With stock ops": replace(base, kernels=False),
         "Einsum": replace(base, layer="einsum"),
         "Einsum, XLA": replace(base, layer="einsum", xla=True),
     }
@@ -35,7 +37,8 @@ def shared_weights(base: Job) -> dict[str, Job]:
 
 def batch_size(base: Job, batch: int, peer: Path | None) -> dict[str, Job]:
     jobs = own_weights(replace(base, batch=batch), peer)
-    return {name: jobs[name] for name in jobs if name in ("**CapsuleLayer**", "Einsum", "Peer")}
+    rival = "Peer" if peer else "Einsum"
+    return {name: jobs[name] for name in ("**CapsuleLayer**", rival)}
 
 
 def scaling(base: Job) -> dict[str, Job]:
@@ -64,13 +67,17 @@ def main() -> None:
         type=peer_file,
         help="capsulelayers.py of XifengGuo/CapsNet-Keras, branch tf2.2; it is executed",
     )
-    add_table_arguments(parser, tables=["own", "1", "512", "shared", "scaling", "shared-scaling"])
+    add_table_arguments(
+        parser, tables=["own", "1", "16", "512", "shared", "scaling", "shared-scaling"]
+    )
     arguments = parser.parse_args()
 
     base = Job(batch=4, children=16, seconds=0.05) if arguments.quick else Job()
+    unknown = replace(base, batch_is_known=False)
     tables = {
         "own": ("Own weights", own_weights(base, arguments.peer)),
-        "1": ("Batch 1", batch_size(base, 1, arguments.peer)),
+        "1": ("Batch 1, of unknown size", batch_size(unknown, 1, arguments.peer)),
+        "16": ("Batch 16", batch_size(base, 16, arguments.peer)),
         "512": ("Batch 512", batch_size(base, 512, arguments.peer)),
         "shared": ("Shared weights", shared_weights(base)),
         "scaling": ("Scaling, own weights", scaling(base)),

@@ -16,15 +16,16 @@ def comparison(base: Job) -> dict[str, Job]:
     textbook = replace(base, layer="textbook_em")
     return {
         "**MatrixConvCapsule2D**": base,
-        "With `fast_gradient=False`": replace(base, fast_gradient=False),
+        "With stock ops": replace(base, kernels=False),
         "Textbook": textbook,
         "Textbook, XLA": replace(textbook, xla=True),
+        "10x the batch": replace(base, batch=10 * base.batch),
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    add_table_arguments(parser, tables=["layer", "large-batch", "network"])
+    add_table_arguments(parser, tables=["layer", "network"])
     arguments = parser.parse_args()
 
     base = Job("matrix", batch=16, side=16, children=8, parents=16)
@@ -32,11 +33,10 @@ def main() -> None:
     if arguments.quick:
         base = replace(base, batch=2, side=5, children=2, parents=2, seconds=0.05)
         network = replace(network, batch=1, side=17, seconds=0.05)
-    large = replace(base, batch=4 * base.batch)
+    networks = {"**matrix_capsnet**": network, "With stock ops": replace(network, kernels=False)}
     tables = {
         "layer": (f"Batch {base.batch}", comparison(base)),
-        "large-batch": (f"Batch {large.batch}", comparison(large)),
-        "network": (f"The paper's network, batch {network.batch}", {"matrix_capsnet": network}),
+        "network": (f"The paper's network, batch {network.batch}", networks),
     }
     print(
         f"{base.children} to {base.parents} types on a {base.side}x{base.side} grid, 3x3 at "

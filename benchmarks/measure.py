@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib.util
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -26,7 +27,8 @@ class Job:
     layer: str = "ours"
     xla: bool = False
     share_weights: bool = False
-    fast_gradient: bool = True
+    kernels: bool = True
+    batch_is_known: bool = True
     batch: int = 64
     side: int = 0
     children: int = 1152
@@ -51,6 +53,7 @@ def measure(job: Job) -> Measurement:
     process = subprocess.run(
         [sys.executable, "-m", "benchmarks.measure", json.dumps(dataclasses.asdict(job))],
         cwd=Path(__file__).parent.parent,
+        env={**os.environ, "KERAS_CAPSULES_KERNELS": str(int(job.kernels))},
         capture_output=True,
         text=True,
         check=False,
@@ -65,8 +68,13 @@ def _measure_here(job: Job) -> Measurement:
 
     from benchmarks.backends import Jax, TensorFlow
 
-    backend = Jax() if keras.backend.backend() == "jax" else TensorFlow(job.xla)
+    backend = (
+        Jax()
+        if keras.backend.backend() == "jax"
+        else TensorFlow(job.xla, batch_is_known=job.batch_is_known)
+    )
     layer, inputs = new_layer(job), _new_inputs(job)
+    _load_libraries(backend)
     idle_mb = backend.peak_mb()
 
     start = time.perf_counter()
@@ -80,6 +88,15 @@ def _measure_here(job: Job) -> Measurement:
 
     forward_ms = _median_ms(backend.forward(layer, inputs), job.seconds / 2)
     return Measurement(forward_ms, step_ms, peak_mb, first_step_s)
+
+
+def _load_libraries(backend: Any) -> None:
+    """Runs tiny layers for every row alike, so that no row is charged for Numba or a compiler."""
+    for name, side in (("deepcaps", 2), ("matrix", 3)):
+        tiny = Job(name, batch=1, side=side, children=2, parents=2)
+        layer, inputs = new_layer(tiny), _new_inputs(tiny)
+        layer(inputs)
+        backend.step(layer, inputs)()
 
 
 def _new_inputs(job: Job) -> Any:
@@ -125,8 +142,7 @@ def new_layer(job: Job) -> Any:
     if job.layer in convolutions:
         return convolutions[job.layer](job.parents, job.dim)
     if job.layer == "matrix":
-        routing = kc.routing.EMRouting(fast_gradient=job.fast_gradient)
-        return kc.layers.MatrixConvCapsule2D(job.parents, 3, strides=2, routing=routing)
+        return kc.layers.MatrixConvCapsule2D(job.parents, 3, strides=2)
     if job.layer == "textbook_em":
         return EMBaseline(job.parents)
     if job.layer == "matrix_capsnet":

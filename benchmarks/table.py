@@ -6,11 +6,12 @@ import os
 import statistics
 import sys
 
+from benchmarks.limit import least_ms
 from benchmarks.measure import Job, Measurement, measure
 
 _HEADER = (
     "| Layer | Forward, ms | Training step, ms | Step ÷ first row | Peak, MB "
-    "| Build and first step, s |\n|---|--:|--:|--:|--:|--:|"
+    "| Build and first step, s | Share of the limit |\n|---|--:|--:|--:|--:|--:|--:|"
 )
 
 
@@ -24,8 +25,8 @@ def add_table_arguments(parser: argparse.ArgumentParser, tables: list[str]) -> N
 
 def print_table(title: str, jobs: dict[str, Job], rounds: int) -> None:
     if os.environ.get("KERAS_BACKEND") == "jax":
-        # JAX always compiles with XLA and differentiates by itself, so these rows would repeat.
-        jobs = {name: job for name, job in jobs.items() if job.fast_gradient and not job.xla}
+        # JAX always compiles with XLA, so these rows would repeat.
+        jobs = {name: job for name, job in jobs.items() if not job.xla}
     # Taking turns spreads any drift in the machine's speed over all rows.
     results = [[measure(job) for job in jobs.values()] for _ in range(rounds)]
     medians = [
@@ -33,11 +34,12 @@ def print_table(title: str, jobs: dict[str, Job], rounds: int) -> None:
         for row in zip(*results, strict=True)
     ]
     print(f"\n### {title}\n\n{_HEADER}")
-    for name, each in zip(jobs, medians, strict=True):
+    for (name, job), each in zip(jobs.items(), medians, strict=True):
+        least = least_ms(job)
         print(
             f"| {name} | {_rounded(each.forward_ms)} | {_rounded(each.step_ms)} "
             f"| {each.step_ms / medians[0].step_ms:.1f} | {each.peak_mb:.0f} "
-            f"| {each.first_step_s:.1f} |"
+            f"| {each.first_step_s:.1f} | {'' if least is None else f'{least / each.step_ms:.0%}'} |"
         )
     sys.stdout.flush()
 

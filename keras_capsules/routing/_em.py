@@ -114,12 +114,14 @@ class EMRouting(Routing):
         )
 
     def route(self, votes: Votes, training: bool = False) -> RoutingResult:
-        return self._route_with(votes, self.beta_a, self.beta_u)
+        return self._route_with(votes, self.beta_a, self.beta_u, fast_gradient=self.fast_gradient)
 
     def get_config(self) -> Config:
         return {**super().get_config(), **constructor_config(self)}
 
-    def _route_with(self, votes: Votes, beta_a: Tensor, beta_u: Tensor) -> RoutingResult:
+    def _route_with(
+        self, votes: Votes, beta_a: Tensor, beta_u: Tensor, *, fast_gradient: bool = False
+    ) -> RoutingResult:
         log_densities: Tensor = 0
         for step in range(1, self.iterations + 1):
             couplings = votes.normalize(log_densities)
@@ -127,7 +129,7 @@ class EMRouting(Routing):
                 couplings,
                 variance_floor=self.variance_floor,
                 logits=log_densities,
-                fast_gradient=self.fast_gradient,
+                fast_gradient=fast_gradient,
             )
             logits = self._inverse_temperature_at(step) * (
                 beta_a - self._cost(gaussians, votes, beta_u)

@@ -155,7 +155,8 @@ def second_derivative(layer, x):
     return outer.gradient(penalty, x["pose"])
 
 
-def test_a_second_derivative_is_never_silently_wrong(rng):
+def test_a_second_derivative_is_never_silently_wrong(rng, monkeypatch):
+    monkeypatch.setenv("KERAS_CAPSULES_KERNELS", "0")
     x, layer = random_matrices(rng, (1, 4)), kc.layers.MatrixCapsuleLayer(2)
     with pytest.raises(NotImplementedError, match=r"EMRouting\(fast_gradient=False\)"):
         second_derivative(layer, x)

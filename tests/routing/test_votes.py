@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-import keras_capsules as kc
 from keras_capsules._common.forms import use_form
 from keras_capsules.routing._votes.base import Operands
 from keras_capsules.routing._votes.blocks import Blocks
@@ -9,13 +8,11 @@ from keras_capsules.routing._votes.dense import (
     BlockedVotes,
     FactoredVotes,
     SharedKernelVotes,
-    SmallBatchVotes,
     StoredVotes,
-    dense_votes,
 )
 from keras_capsules.routing._votes.matrix import MatrixVotes
 from tests import reference
-from tests.support import assert_close, outputs_and_gradients, tf
+from tests.support import assert_close, tf
 
 BATCH, CHILDREN, PARENTS, CHILD_DIM, DIM = 2, 7, 5, 3, 4
 ACTIVATIONS = np.random.default_rng(1).random((BATCH, CHILDREN))
@@ -30,7 +27,6 @@ ACTIVATIONS = np.random.default_rng(1).random((BATCH, CHILDREN))
         (BlockedVotes, 3),
         (BlockedVotes, CHILDREN),
         (SharedKernelVotes, 1),
-        (SmallBatchVotes, 1),
         (StoredVotes, 1),
     ],
     ids=lambda param: f"{param[0].__name__}-{param[1]}",
@@ -98,34 +94,6 @@ def test_graph_stops_growing_with_the_size_of_the_layer(form):
         return len(traced.get_concrete_function(*map(tf.TensorSpec, shapes)).graph.get_operations())
 
     assert count_ops(2048) == count_ops(256)
-
-
-@pytest.mark.parametrize(
-    ("batch", "children", "form", "expected"),
-    [
-        (8, 128, {}, SmallBatchVotes),
-        (9, 128, {}, FactoredVotes),
-        (8, 64, {}, FactoredVotes),
-        (8, 128, {"device": "accelerator"}, FactoredVotes),
-        (8, 128, {"file": "float"}, StoredVotes),
-    ],
-)
-def test_small_batches_through_large_kernels_have_their_own_form(batch, children, form, expected):
-    with use_form(**form):
-        votes = dense_votes(
-            Operands(tf.zeros((batch, children, 8)), tf.zeros((children, 10, 8, 16)))
-        )
-    assert type(votes) is expected
-
-
-@pytest.mark.parametrize("routing", ["dynamic", "em"])
-def test_a_small_batch_changes_neither_poses_nor_gradients(routing, rng):
-    layer = kc.CapsuleLayer(10, 16, routing=routing)
-    x = 0.2 * rng.standard_normal((2, 128, 8), "float32")
-    layer.build(x.shape)
-    small = outputs_and_gradients(layer, x, layer.trainable_weights)
-    with use_form(device="accelerator"):
-        assert_close(small, outputs_and_gradients(layer, x, layer.trainable_weights), atol=1e-4)
 
 
 @pytest.mark.parametrize("file", [None, "float", "int8", "int16"])

@@ -130,16 +130,11 @@ class Window:
 
     def patches(self, inputs: Tensor) -> Tensor:
         """Turns `(batch, *grid, channels)` into `(batch, *output_grid, taps * channels)`."""
-        padded = self._padded(inputs)
-        if max(self.strides) == 1 or not current_form().is_unfused:
-            return self._sliced_patches(padded)
-        # Strided slices copy one value at a time, so it is faster to slice indices and gather.
-        *positions, channels = ops.shape(padded)
-        numbers = ops.reshape(ops.arange(math.prod(positions), dtype="int32"), (*positions, 1))
-        numbers = self._sliced_patches(numbers)
-        *outputs, taps = ops.shape(numbers)
-        found = ops.take(ops.reshape(padded, (-1, channels)), numbers, axis=0)
-        return ops.reshape(found, (*outputs, taps * channels))
+        x = self._padded(inputs)
+        # This uses slices because `extract_patches` does not convert to TFLite in every mode.
+        for axis in reversed(range(self.rank)):
+            x = ops.concatenate([_read(x, axis + 1, tap) for tap in self.taps(axis)], -1)
+        return x
 
     def sources(self, grid: tuple[int, ...]) -> Array:
         """Returns the input position of each `(output_position, tap)`, with -1 for padding."""
@@ -155,12 +150,6 @@ class Window:
 
     def padded_grid(self, grid: Sequence[Any]) -> list[Any]:
         return [size + sum(self._margins(axis, size)) for axis, size in enumerate(grid)]
-
-    def _sliced_patches(self, x: Tensor) -> Tensor:
-        # This uses slices because `extract_patches` does not convert to TFLite in every mode.
-        for axis in reversed(range(self.rank)):
-            x = ops.concatenate([_read(x, axis + 1, tap) for tap in self.taps(axis)], -1)
-        return x
 
     def _convolve_in_2d(self, inputs: Tensor, kernel: Tensor) -> Tensor:
         """Convolves a volume in 2D, with each window's slices side by side as channels."""

@@ -39,6 +39,8 @@ def run(
     def stock_backward(*arguments: Tensor) -> Sequence[Tensor]:
         return _gradients(stock, arguments[: len(tensors)], arguments[len(tensors) + 1 :])
 
+    was_differentiated = False
+
     def with_gradient(*operands: Tensor) -> tuple[Any, _Function]:
         # If a tape saw this call, it would trace a gradient of its own and prevent the swap.
         *outputs, saved = _either(
@@ -46,12 +48,16 @@ def run(
         )
 
         def gradient(*upstream: Tensor) -> Sequence[Tensor]:
+            nonlocal was_differentiated
+            was_differentiated = True
             arguments = [*operands, saved, *map(tf.convert_to_tensor, upstream)]
             return _either(callbacks.backward, stock_backward, arguments)
 
         return outputs, gradient
 
-    return list(tf.custom_gradient(with_gradient)(*tensors))
+    outputs = tf.custom_gradient(with_gradient)(*tensors)
+    # Only forward mode asks for the gradient this early, and it would make zeros of it.
+    return stock(*tensors) if was_differentiated else list(outputs)
 
 
 def _either(

@@ -4,8 +4,6 @@ Routing is limited by memory traffic rather than arithmetic, so each form here s
 little as its shapes allow, and works on pieces that fit in cache.
 """
 
-import math
-
 from keras import ops
 
 from keras_capsules._common.forms import current_form
@@ -16,8 +14,6 @@ from keras_capsules.routing._votes.base import Operands, Votes, lazy_property
 from keras_capsules.routing._votes.blocks import Blocks
 
 _ASSUMED_BATCH = 64
-# With so few samples and so many weights, transposing the kernel takes a third of a step.
-_SMALL_BATCH, _LARGE_KERNEL = 8, 2**17
 # TensorFlow Lite 2.17, which iOS apps have, can get a float product with narrower votes wrong.
 _MIN_PRODUCT_WIDTH = 8
 
@@ -38,9 +34,6 @@ def dense_votes(operands: Operands, positions: int = 1) -> Votes:
     # An unknown batch size is None on TensorFlow, and a symbol while Keras infers shapes on JAX.
     rows = operands.children.shape[0]
     batch = rows if isinstance(rows, int) and rows else _ASSUMED_BATCH * positions
-    kernel_dominates = batch <= _SMALL_BATCH and math.prod(kernel.shape) >= _LARGE_KERNEL
-    if kernel_dominates and current_form().is_unfused:
-        return SmallBatchVotes(operands)
     # The factored layout's temporaries have a child's size, and stored votes have a parent's.
     if child_dim <= dim:
         return FactoredVotes(operands, batch)
@@ -181,11 +174,3 @@ class ConvolvedVotes(StoredVotes):
         children, parents, child_dim, dim = self.kernel.shape
         kernel = ops.reshape(ops.swapaxes(self.kernel, 1, 2), (children, child_dim, -1))
         return ops.reshape(times_own_kernel(self.children, kernel), (-1, children, parents, dim))
-
-
-class SmallBatchVotes(StoredVotes):
-    """Multiplies by the kernel as it lies in memory, where einsum would transpose it."""
-
-    def materialize(self) -> Tensor:
-        by_child = ops.expand_dims(ops.swapaxes(self.children, 0, 1), 1)
-        return ops.transpose(ops.matmul(by_child, self.kernel), (2, 0, 1, 3))
