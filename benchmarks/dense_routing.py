@@ -38,7 +38,11 @@ def shared_weights(base: Job) -> dict[str, Job]:
 def batch_size(base: Job, batch: int, peer: Path | None) -> dict[str, Job]:
     jobs = own_weights(replace(base, batch=batch), peer)
     rival = "Peer" if peer else "Einsum"
-    return {name: jobs[name] for name in ("**CapsuleLayer**", rival)}
+    # The peer fails on a batch of unknown size.
+    return {
+        "**CapsuleLayer**": jobs["**CapsuleLayer**"],
+        rival: replace(jobs[rival], batch_is_known=True),
+    }
 
 
 def scaling(base: Job) -> dict[str, Job]:

@@ -36,10 +36,11 @@ def print_table(title: str, jobs: dict[str, Job], rounds: int) -> None:
     print(f"\n### {title}\n\n{_HEADER}")
     for (name, job), each in zip(jobs.items(), medians, strict=True):
         least = least_ms(job)
+        share = "" if least is None else f"{least / each.step_ms:.0%}"
         print(
             f"| {name} | {_rounded(each.forward_ms)} | {_rounded(each.step_ms)} "
             f"| {each.step_ms / medians[0].step_ms:.1f} | {each.peak_mb:.0f} "
-            f"| {each.first_step_s:.1f} | {'' if least is None else f'{least / each.step_ms:.0%}'} |"
+            f"| {each.first_step_s:.1f} | {share} |"
         )
     sys.stdout.flush()
 

@@ -189,10 +189,12 @@ def test_benchmark_table_gives_medians_and_ratios_to_the_first_row(monkeypatch, 
     monkeypatch.setattr(
         "benchmarks.table.measure", lambda job: Measurement(1.5, next(steps[job.layer]), 300, 2)
     )
+    monkeypatch.setattr("benchmarks.limit._multiply_adds_per_second", lambda: 1e11)
     print_table("Dense", {name: Job(name) for name in steps}, rounds=3)
     assert capsys.readouterr().out.splitlines()[-2:] == [
-        "| ours | 1.50 | 20.0 | 1.0 | 300 | 2.0 |",
-        "| tiled | 1.50 | 50.0 | 2.5 | 300 | 2.0 |",
+        # 3 x 64 x 1152 x 10 x 16 x (8 + 5) multiply-adds take 4.6 ms.
+        "| ours | 1.50 | 20.0 | 1.0 | 300 | 2.0 | 23% |",
+        "| tiled | 1.50 | 50.0 | 2.5 | 300 | 2.0 |  |",
     ]
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from keras_capsules._common.types import Array
+from keras_capsules.routing._kernels.buffers import empty, zeroed
 from keras_capsules.routing._kernels.geometry import Geometry
 from keras_capsules.routing._kernels.simd import LANES
 from keras_capsules.routing._kernels.softmax import Scope
@@ -14,11 +15,9 @@ from keras_capsules.routing._kernels.tiles import (
     Rows,
     Sizes,
     as_input,
-    empty,
     from_tiles,
     to_tiles,
     whole_quads,
-    zeroed,
 )
 from keras_capsules.routing._kernels.vector_votes import SharedVotes, Sweep, VectorVotes
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from keras_capsules._common.types import Array
 from keras_capsules.routing._em import MIN_COST_VARIANCE
+from keras_capsules.routing._kernels.buffers import empty, zeroed
 from keras_capsules.routing._kernels.gaussians import GaussianVotes
 from keras_capsules.routing._kernels.geometry import Geometry
 from keras_capsules.routing._kernels.simd import LANES
@@ -15,11 +16,9 @@ from keras_capsules.routing._kernels.tiles import (
     Rows,
     Sizes,
     as_input,
-    empty,
     from_tiles,
     to_tiles,
     whole_quads,
-    zeroed,
 )
 from keras_capsules.routing._votes.gaussians import MIN_MASS
 from keras_capsules.routing._votes.matrix import MATRIX_SIDE, POSE_DIM

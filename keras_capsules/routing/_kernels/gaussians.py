@@ -7,14 +7,17 @@ With shares s_i = c_i a_i / (mass + epsilon) and offsets D_i = V_i - mean,
 A pose has one row if it is a vector and four if it is a matrix, and `V = pose @ matrix + offset`.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from keras_capsules._common.types import Array
-from keras_capsules.routing._kernels.compiler import inlined, kernel
+from keras_capsules.routing._kernels.buffers import empty, zeroed
+from keras_capsules.routing._kernels.compiler import constants_for, inlined, kernel
 from keras_capsules.routing._kernels.products import (
+    add_child_gradient,
+    add_matrix_gradient,
     add_vote,
-    add_vote_gradients,
     kernel_gradient,
     total,
 )
@@ -23,13 +26,14 @@ from keras_capsules.routing._kernels.simd import (
     QUAD,
     Vector,
     View,
+    lane_sums,
     quads,
     vectors,
     weight_quads,
     zeros,
 )
 from keras_capsules.routing._kernels.threads import Part, divide, run
-from keras_capsules.routing._kernels.tiles import Range, empty, zeroed
+from keras_capsules.routing._kernels.tiles import Range
 from keras_capsules.routing._votes.gaussians import MIN_MASS
 
 
@@ -55,7 +59,7 @@ class GaussianVotes:
 
     def fit(self, couplings: Array, fitted: tuple[Array, ...], exponents: Array) -> None:
         """Fills in mass, mean and variance, and each vote's exponent if there is room for it."""
-        self._for_each_parent(_fit, couplings, *fitted, exponents)
+        self._for_each_parent(_fit(*self._constants), couplings, *fitted, exponents)
 
     def fit_gradient(
         self,
@@ -68,7 +72,9 @@ class GaussianVotes:
 
         In `d_fitted`, those of mean and variance gain the parts that come by way of `d_exponents`.
         """
-        self._for_each_parent(_fit_gradient, *fitted, d_exponents, *d_fitted, d_weights)
+        self._for_each_parent(
+            _fit_gradient(*self._constants), *fitted, d_exponents, *d_fitted, d_weights
+        )
 
     def gradients(
         self, couplings: tuple[Array, Array], d_exponents: Array, factors: Array
@@ -82,13 +88,13 @@ class GaussianVotes:
                 votes is the sum over passes of `c a (p + q D) + d_exponents r D`.
         """
         tiles, children, rows, _, _ = self.children.shape
-        d_children = zeroed(*self.children.shape)
+        d_children, gradients = zeroed(*self.children.shape), _gradients(*self._constants)
 
         def add_part(part: Part, d_kernel: Array) -> None:
             d_votes = empty(rows, self.kernel.shape[3], LANES)
             operands = (self.children, self.activations, self.kernel, self.offsets, *couplings)
             outputs = (d_votes, d_children, d_kernel)
-            _gradients(part.outer, part.inner, *operands, d_exponents, factors, *outputs)
+            gradients(part.outer, part.inner, *operands, d_exponents, factors, *outputs)
 
         return d_children, kernel_gradient(add_part, self.kernel, children, tiles, 4 * self._work)
 
@@ -99,6 +105,11 @@ class GaussianVotes:
     @property
     def _work(self) -> int:
         return int(self.children.size * self.kernel.shape[1] * self.kernel.shape[3] * 2)
+
+    @property
+    def _constants(self) -> tuple[int, ...]:
+        sizes = (size // QUAD for size in self.kernel.shape[2:])
+        return constants_for(self._work, self.children.shape[2], *sizes)
 
     def _for_each_parent(self, function: Callable[..., None], *arguments: Array) -> None:
         tiles, children = self.children.shape[:2]
@@ -118,147 +129,200 @@ def _vote(poses: View, matrices: View, offsets: View, i: int, j: int, r: int, h:
     return add_vote(zeros(4) + offsets[i, r, h], poses[i, r], matrices[own, j], h)
 
 
-@kernel
-def _fit(
-    tiles: Range,
-    parents: Range,
-    children: Array,
-    activations: Array,
-    kernel: Array,
-    vote_offsets: Array,
-    floor: float,
-    quad_scratch: Array,
-    scratch: Array,
-    couplings: Array,
-    masses: Array,
-    means: Array,
-    variances: Array,
-    all_exponents: Array,
-) -> None:
-    matrices, offsets = weight_quads(kernel), weight_quads(vote_offsets)
-    c, a, votes = vectors(couplings), vectors(activations), quads(quad_scratch)
-    weights, exponents = vectors(scratch)[0], vectors(scratch)[1]
-    count, rows, columns = offsets.shape
-    for t in range(*tiles):
-        poses = quads(children)[t]
-        for j in range(*parents):
-            mass = zeros(1)
-            for i in range(count):
-                weights[i], exponents[i] = c[t, i, min(j, c.shape[2] - 1)] * a[t, i, 0], zeros(1)
-                mass += weights[i]
-            vectors(masses)[t, j] = mass
-            for i in range(count):
-                weights[i] *= 1.0 / (mass + MIN_MASS)
-            for r in range(rows):
-                for h in range(columns):
-                    mean, variance = zeros(4), zeros(4)
-                    for i in range(count):
-                        votes[i, 0] = _vote(poses, matrices, offsets, i, j, r, h)
-                        mean += weights[i] * votes[i, 0]
-                    for i in range(count):
-                        offset = votes[i, 0] - mean
-                        votes[i, 0] = offset * offset
-                        variance += weights[i] * votes[i, 0]
-                    quads(means)[t, j, r, h], quads(variances)[t, j, r, h] = mean, variance + floor
-                    scale = -0.5 / (variance + floor)
-                    for i in range(count if len(all_exponents) else 0):
-                        exponents[i] += total(scale * votes[i, 0])
-            for i in range(count if len(all_exponents) else 0):
-                vectors(all_exponents)[t, i, j] = exponents[i]
-
-
-@kernel
-def _fit_gradient(
-    tiles: Range,
-    parents: Range,
-    children: Array,
-    activations: Array,
-    kernel: Array,
-    vote_offsets: Array,
-    floor: float,
-    quad_scratch: Array,
-    scratch: Array,
-    masses: Array,
-    means: Array,
-    variances: Array,
-    all_d_exponents: Array,
-    d_masses: Array,
-    d_means: Array,
-    d_variances: Array,
-    d_weights: Array,
-) -> None:
-    matrices, offsets, votes = weight_quads(kernel), weight_quads(vote_offsets), quads(quad_scratch)
-    d_exponents, d_shares = vectors(scratch)[0], vectors(scratch)[1]
-    count, rows, columns = offsets.shape
-    for t in range(*tiles):
-        poses = quads(children)[t]
-        for j in range(*parents):
-            per_mass, d_all_shares = 1.0 / (vectors(masses)[t, j] + MIN_MASS), zeros(1)
-            for i in range(count):
-                d_shares[i] = zeros(1)
-                d_exponents[i] = (
-                    vectors(all_d_exponents)[t, i, j] if len(all_d_exponents) else zeros(1)
-                )
-            for r in range(rows):
-                for h in range(columns):
-                    mean, variance = quads(means)[t, j, r, h], quads(variances)[t, j, r, h]
-                    first, second = zeros(4), zeros(4)
-                    for i in range(count):
-                        votes[i, 0] = _vote(poses, matrices, offsets, i, j, r, h) - mean
-                        weighted = d_exponents[i] * votes[i, 0]
-                        first += weighted
-                        second += weighted * votes[i, 0]
-                    d_variance = quads(d_variances)[t, j, r, h] + second / variance / variance * 0.5
-                    # The variance depends on the mean only as far as the shares fall short of 1.
-                    d_mean = quads(d_means)[t, j, r, h] + first / variance
-                    d_mean -= d_variance * mean * (per_mass * (2 * MIN_MASS))
-                    quads(d_means)[t, j, r, h] = d_mean
-                    quads(d_variances)[t, j, r, h] = d_variance
-                    d_all_shares += total(d_variance * (variance - floor))
-                    for i in range(count):
-                        d_shares[i] += total((d_mean + d_variance * votes[i, 0]) * votes[i, 0])
-            for i in range(count):
-                d_weight = (d_shares[i] - d_all_shares) * per_mass + vectors(d_masses)[t, j]
-                vectors(d_weights)[t, i, j] = d_weight
-
-
-@kernel
-def _gradients(
-    child_range: Range,
-    tiles: Range,
-    children: Array,
-    activations: Array,
-    kernel: Array,
-    vote_offsets: Array,
-    first_couplings: Array,
-    later_couplings: Array,
-    all_d_exponents: Array,
-    factors: Array,
-    scratch: Array,
-    d_children: Array,
-    d_kernel: Array,
-) -> None:
-    matrices, d_matrices = weight_quads(kernel), weight_quads(d_kernel)
-    offsets, d_votes, a = weight_quads(vote_offsets), quads(scratch), vectors(activations)
-    c, d_exponents = vectors(later_couplings), vectors(all_d_exponents)
-    mean, p, q, s = quads(factors)[0], quads(factors)[1], quads(factors)[2], quads(factors)[3]
-    passes, (rows, columns) = len(mean), d_votes.shape
-    for t in range(*tiles):
-        poses, d_poses = quads(children)[t], quads(d_children)[t]
-        for j in range(matrices.shape[1]):
-            for i in range(*child_range):
+@functools.cache
+def _fit(pose_rows: int, child_quads: int, dim_quads: int) -> Callable[..., None]:
+    @kernel
+    def fit(
+        tiles: Range,
+        parents: Range,
+        children: Array,
+        activations: Array,
+        kernel: Array,
+        vote_offsets: Array,
+        floor: float,
+        quad_scratch: Array,
+        scratch: Array,
+        couplings: Array,
+        masses: Array,
+        means: Array,
+        variances: Array,
+        all_exponents: Array,
+    ) -> None:
+        matrices, offsets = (
+            weight_quads(kernel, (QUAD * child_quads, dim_quads)),
+            weight_quads(vote_offsets, (pose_rows, dim_quads)),
+        )
+        c, a, votes = vectors(couplings), vectors(activations), quads(quad_scratch, (1,))
+        weights, exponents = vectors(scratch)[0], vectors(scratch)[1]
+        count, rows, columns = offsets.shape
+        for t in range(*tiles):
+            poses = quads(children, (pose_rows, child_quads))[t]
+            for j in range(*parents):
+                mass = zeros(1)
+                for i in range(count):
+                    weights[i], exponents[i] = (
+                        c[t, i, min(j, c.shape[2] - 1)] * a[t, i, 0],
+                        zeros(1),
+                    )
+                    mass += weights[i]
+                vectors(masses)[t, j] = mass
+                for i in range(count):
+                    weights[i] *= 1.0 / (mass + MIN_MASS)
                 for r in range(rows):
                     for h in range(columns):
-                        vote, d_vote = _vote(poses, matrices, offsets, i, j, r, h), zeros(4)
-                        for n in range(passes):
-                            offset = vote - mean[n, t, j, r, h]
-                            share = c[n - 1, t, i, j] if n else vectors(first_couplings)[t, i, 0]
-                            slope = p[n, t, j, r, h] + q[n, t, j, r, h] * offset
-                            d_vote += share * a[t, i, 0] * slope
-                            if n < passes - 1:
-                                d_vote += d_exponents[n, t, i, j] * (s[n, t, j, r, h] * offset)
-                        d_votes[r, h] = d_vote
-                own = i if i < len(matrices) else i % len(matrices)
-                add_vote_gradients(
-                    rows, poses[i], matrices[own, j], d_votes, d_poses[i], d_matrices[own, j]
-                )
+                        mean, variance = zeros(4), zeros(4)
+                        for i in range(count):
+                            votes[i, 0] = _vote(poses, matrices, offsets, i, j, r, h)
+                            mean += weights[i] * votes[i, 0]
+                        for i in range(count):
+                            offset = votes[i, 0] - mean
+                            votes[i, 0] = offset * offset
+                            variance += weights[i] * votes[i, 0]
+                        (
+                            quads(means, (pose_rows, dim_quads))[t, j, r, h],
+                            quads(variances, (pose_rows, dim_quads))[t, j, r, h],
+                        ) = mean, variance + floor
+                        scale = -0.5 / (variance + floor)
+                        for i in range(count if len(all_exponents) else 0):
+                            exponents[i] += total(scale * votes[i, 0])
+                for i in range(count if len(all_exponents) else 0):
+                    vectors(all_exponents)[t, i, j] = exponents[i]
+
+    return fit
+
+
+@functools.cache
+def _fit_gradient(pose_rows: int, child_quads: int, dim_quads: int) -> Callable[..., None]:
+    @kernel
+    def fit_gradient(
+        tiles: Range,
+        parents: Range,
+        children: Array,
+        activations: Array,
+        kernel: Array,
+        vote_offsets: Array,
+        floor: float,
+        quad_scratch: Array,
+        scratch: Array,
+        masses: Array,
+        means: Array,
+        variances: Array,
+        all_d_exponents: Array,
+        d_masses: Array,
+        d_means: Array,
+        d_variances: Array,
+        d_weights: Array,
+    ) -> None:
+        matrices, offsets, votes = (
+            weight_quads(kernel, (QUAD * child_quads, dim_quads)),
+            weight_quads(vote_offsets, (pose_rows, dim_quads)),
+            quads(quad_scratch, (1,)),
+        )
+        d_exponents, d_shares = vectors(scratch)[0], vectors(scratch)[1]
+        count, rows, columns = offsets.shape
+        for t in range(*tiles):
+            poses = quads(children, (pose_rows, child_quads))[t]
+            for j in range(*parents):
+                per_mass, d_all_shares = 1.0 / (vectors(masses)[t, j] + MIN_MASS), zeros(1)
+                for i in range(count):
+                    d_shares[i] = zeros(1)
+                    d_exponents[i] = (
+                        vectors(all_d_exponents)[t, i, j] if len(all_d_exponents) else zeros(1)
+                    )
+                for r in range(rows):
+                    for h in range(columns):
+                        mean, variance = (
+                            quads(means, (pose_rows, dim_quads))[t, j, r, h],
+                            quads(variances, (pose_rows, dim_quads))[t, j, r, h],
+                        )
+                        first, second = zeros(4), zeros(4)
+                        for i in range(count):
+                            votes[i, 0] = _vote(poses, matrices, offsets, i, j, r, h) - mean
+                            weighted = d_exponents[i] * votes[i, 0]
+                            first += weighted
+                            second += weighted * votes[i, 0]
+                        d_variance = (
+                            quads(d_variances, (pose_rows, dim_quads))[t, j, r, h]
+                            + second / variance / variance * 0.5
+                        )
+                        # The variance depends on the mean only where the shares fall short of 1.
+                        d_mean = (
+                            quads(d_means, (pose_rows, dim_quads))[t, j, r, h] + first / variance
+                        )
+                        d_mean -= d_variance * mean * (per_mass * (2 * MIN_MASS))
+                        quads(d_means, (pose_rows, dim_quads))[t, j, r, h] = d_mean
+                        quads(d_variances, (pose_rows, dim_quads))[t, j, r, h] = d_variance
+                        d_all_shares += total(d_variance * (variance - floor))
+                        for i in range(count):
+                            d_shares[i] += total((d_mean + d_variance * votes[i, 0]) * votes[i, 0])
+                for i in range(count):
+                    d_weight = (d_shares[i] - d_all_shares) * per_mass + vectors(d_masses)[t, j]
+                    vectors(d_weights)[t, i, j] = d_weight
+
+    return fit_gradient
+
+
+@functools.cache
+def _gradients(pose_rows: int, child_quads: int, dim_quads: int) -> Callable[..., None]:
+    @kernel
+    def gradients(
+        child_range: Range,
+        tiles: Range,
+        children: Array,
+        activations: Array,
+        kernel: Array,
+        vote_offsets: Array,
+        first_couplings: Array,
+        later_couplings: Array,
+        all_d_exponents: Array,
+        factors: Array,
+        scratch: Array,
+        d_children: Array,
+        d_kernel: Array,
+    ) -> None:
+        matrices, d_matrices = (
+            weight_quads(kernel, (QUAD * child_quads, dim_quads)),
+            lane_sums(d_kernel, (QUAD * child_quads, dim_quads)),
+        )
+        offsets, d_votes, a = (
+            weight_quads(vote_offsets, (pose_rows, dim_quads)),
+            quads(scratch, (pose_rows, dim_quads)),
+            vectors(activations),
+        )
+        c, d_exponents = vectors(later_couplings), vectors(all_d_exponents)
+        mean, p, q, s = (
+            quads(factors, (pose_rows, dim_quads))[0],
+            quads(factors, (pose_rows, dim_quads))[1],
+            quads(factors, (pose_rows, dim_quads))[2],
+            quads(factors, (pose_rows, dim_quads))[3],
+        )
+        passes, (rows, columns) = len(mean), d_votes.shape
+        for t in range(*tiles):
+            poses, d_poses = (
+                quads(children, (pose_rows, child_quads))[t],
+                quads(d_children, (pose_rows, child_quads))[t],
+            )
+            for j in range(matrices.shape[1]):
+                for i in range(*child_range):
+                    for r in range(rows):
+                        for h in range(columns):
+                            vote, d_vote = _vote(poses, matrices, offsets, i, j, r, h), zeros(4)
+                            for n in range(passes):
+                                offset = vote - mean[n, t, j, r, h]
+                                share = (
+                                    c[n - 1, t, i, j] if n else vectors(first_couplings)[t, i, 0]
+                                )
+                                slope = p[n, t, j, r, h] + q[n, t, j, r, h] * offset
+                                d_vote += share * a[t, i, 0] * slope
+                                if n < passes - 1:
+                                    d_vote += d_exponents[n, t, i, j] * (s[n, t, j, r, h] * offset)
+                            d_votes[r, h] = d_vote
+                    own = i if i < len(matrices) else i % len(matrices)
+                    for k in range(poses.shape[2]):
+                        for r in range(rows):
+                            d_poses[i, r, k] = add_child_gradient(
+                                d_poses[i, r, k], d_votes[r], matrices[own, j], k
+                            )
+                        add_matrix_gradient(d_matrices[own, j], rows, poses[i], d_votes, k)
+
+    return gradients

@@ -1,15 +1,16 @@
 """What the backends need of a kernel: two functions from arrays to arrays."""
 
-import ctypes
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Protocol
 
 import numpy as np
 
 from keras_capsules._common.types import Array
-from keras_capsules.routing._kernels.tiles import Sizes, carve, empty
+from keras_capsules.routing._kernels.buffers import empty
+from keras_capsules.routing._kernels.tiles import Sizes, carve
 
 
 class Kernel(Protocol):
@@ -73,4 +74,5 @@ class Callbacks:
 
 def _writable(array: Array) -> Array:
     """Views a backend's read-only array, which stays unchanged, in the type that Numba compiled."""
-    return np.ctypeslib.as_array(array.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), array.shape)
+    layout = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=layout, owner=array))

@@ -15,6 +15,7 @@ import numpy as np
 
 from keras_capsules._common.backend import tensorflow
 from keras_capsules._common.types import Array, Tensor
+from keras_capsules.routing._kernels.buffers import CACHE_LINE
 from keras_capsules.routing._kernels.interface import Callbacks
 
 _Function = Callable[..., Sequence[Tensor]]
@@ -65,15 +66,14 @@ def _either(
 ) -> Sequence[Tensor]:
     """Runs `callback` where that is possible, and otherwise `stock`, which gives the gradient."""
 
-    def on_tensors(*tensors: Tensor) -> list[Array]:
-        # Unlike `numpy()`, this makes no copy.
-        return callback(*(np.asarray(memoryview(each)) for each in tensors))
+    def on_tensors(*tensors: Tensor) -> list[Tensor]:
+        # Unlike `numpy()`, a memory view makes no copy.
+        return [*map(_as_tensor, callback(*(np.asarray(memoryview(each)) for each in tensors)))]
 
     if tf.executing_eagerly():
 
         def with_gradient(*tensors: Tensor) -> tuple[Any, _Function]:
-            results = [tf.convert_to_tensor(each) for each in on_tensors(*tensors)]
-            return results, lambda *upstream: _gradients(stock, tensors, upstream)
+            return on_tensors(*tensors), lambda *upstream: _gradients(stock, tensors, upstream)
 
         return list(tf.custom_gradient(with_gradient)(*tensors))
 
@@ -89,6 +89,13 @@ def _either(
         fused.add_to_graph()
     _registered.setdefault(tf.compat.v1.get_default_graph(), []).append(fused)
     return list(portable(*tensors))
+
+
+def _as_tensor(array: Array) -> Tensor:
+    """Shares the array's memory if it is aligned as TensorFlow needs, and otherwise copies it."""
+    if array.size and array.flags.c_contiguous and array.ctypes.data % CACHE_LINE == 0:
+        return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+    return tf.convert_to_tensor(array)
 
 
 def _traced(function: _Function, specs: list[Any], attributes: dict[str, str]) -> Any:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from keras_capsules._common.types import Array
+from keras_capsules.routing._kernels.buffers import empty
 from keras_capsules.routing._kernels.compiler import inlined
 from keras_capsules.routing._kernels.simd import QUAD, Vector, View, join, split, sum_lanes, zeros
 from keras_capsules.routing._kernels.threads import Part, divide, run
-from keras_capsules.routing._kernels.tiles import zeroed
 
 
 def kernel_gradient(
@@ -15,9 +15,18 @@ def kernel_gradient(
     """Has `function(part, d_kernel)` add up the gradient, on ranges of children and of tiles."""
     parts = divide(children, tiles, work)
     # Threads can share one array as long as their children have different matrices.
-    owners = [x.inner_index if len(kernel) == children else n for n, x in enumerate(parts)]
-    first, *others = copies = [zeroed(*kernel.shape) for _ in set(owners)]
-    run(lambda part: function(part, copies[owners[parts.index(part)]]), parts)
+    is_own = len(kernel) == children
+    copies = [
+        empty(*kernel.shape) for _ in range(parts[-1].inner_index + 1 if is_own else len(parts))
+    ]
+
+    def run_part(part: Part) -> None:
+        d_kernel = copies[part.inner_index if is_own else parts.index(part)]
+        d_kernel[slice(*part.outer) if is_own else slice(None)] = 0
+        function(part, d_kernel)
+
+    run(run_part, parts)
+    first, *others = copies
     for each in others:
         first += each
     return first
@@ -42,29 +51,30 @@ def add_vote(start: Vector, child: View, matrix: View, column: int) -> Vector:
 
 
 @inlined
-def add_vote_gradients(
-    rows: int, children: View, matrix: View, d_votes: View, d_children: View, d_matrix: View
-) -> None:
-    """Backpropagates through `votes[:rows] = children[:rows] @ matrix`."""
-    for k in range(children.shape[1]):
-        for column in range(d_votes.shape[1]):
-            w0, w1 = split(matrix[QUAD * k, column]), split(matrix[QUAD * k + 1, column])
-            w2, w3 = split(matrix[QUAD * k + 2, column]), split(matrix[QUAD * k + 3, column])
-            d_block = zeros(16)
-            for row in range(rows):
-                d_vote = d_votes[row, column]
-                a, b, c, d = split(children[row, k])
-                d_block += join(a * d_vote, b * d_vote, c * d_vote, d * d_vote)
-                a, b, c, d = split(d_vote)
-                d_children[row, k] = (
-                    d_children[row, k]
-                    + a * join(w0[0], w1[0], w2[0], w3[0])
-                    + b * join(w0[1], w1[1], w2[1], w3[1])
-                    + c * join(w0[2], w1[2], w2[2], w3[2])
-                    + d * join(w0[3], w1[3], w2[3], w3[3])
-                )
-            first, second, third, fourth = split(d_block)
-            d_matrix[QUAD * k, column] += sum_lanes(first)
-            d_matrix[QUAD * k + 1, column] += sum_lanes(second)
-            d_matrix[QUAD * k + 2, column] += sum_lanes(third)
-            d_matrix[QUAD * k + 3, column] += sum_lanes(fourth)
+def add_child_gradient(start: Vector, d_vote: View, matrix: View, k: int) -> Vector:
+    """Returns `start` plus one quad of `d_vote @ matrix.T`."""
+    for column in range(len(d_vote)):
+        a, b, c, d = split(d_vote[column])
+        w0, w1 = split(matrix[QUAD * k, column]), split(matrix[QUAD * k + 1, column])
+        w2, w3 = split(matrix[QUAD * k + 2, column]), split(matrix[QUAD * k + 3, column])
+        start += a * join(w0[0], w1[0], w2[0], w3[0])
+        start += b * join(w0[1], w1[1], w2[1], w3[1])
+        start += c * join(w0[2], w1[2], w2[2], w3[2])
+        start += d * join(w0[3], w1[3], w2[3], w3[3])
+    return start
+
+
+@inlined
+def add_matrix_gradient(d_matrix: View, rows: int, children: View, d_votes: View, k: int) -> None:
+    """Adds one quad of the rows of `children[:rows].T @ d_votes[:rows]`, summed over the lanes."""
+    for column in range(d_votes.shape[1]):
+        d_block = zeros(16)
+        for row in range(rows):
+            d_vote = d_votes[row, column]
+            a, b, c, d = split(children[row, k])
+            d_block += join(a * d_vote, b * d_vote, c * d_vote, d * d_vote)
+        first, second, third, fourth = split(d_block)
+        d_matrix[QUAD * k, column] += sum_lanes(first)
+        d_matrix[QUAD * k + 1, column] += sum_lanes(second)
+        d_matrix[QUAD * k + 2, column] += sum_lanes(third)
+        d_matrix[QUAD * k + 3, column] += sum_lanes(fourth)

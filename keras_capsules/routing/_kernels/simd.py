@@ -183,7 +183,7 @@ def join(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
 
 @intrinsic
 def sum_lanes(_: Any, quad: Any) -> Any:
-    """Adds up the lanes of each of a quad's vectors, and returns four numbers."""
+    """Adds up the lanes of each of a quad's vectors, and returns one vector of four."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
         def merged(a: Any, b: Any, first: list[int], second: list[int], lanes: int) -> Any:
@@ -200,22 +200,30 @@ def sum_lanes(_: Any, quad: Any) -> Any:
         while (half := sums.type.count // 2) >= QUAD:
             halves = (_shuffled(builder, sums, sums, [*range(at, at + half)]) for at in (0, half))
             sums = builder.fadd(*halves)
-        return _packed(builder, [_shuffled(builder, sums, sums, [each]) for each in range(QUAD)])
+        return _packed(builder, [sums])
 
-    return Vectors(QUAD, 1)(quad), generate
+    return Vectors(1, QUAD)(quad), generate
 
 
-def _view(array: Any, item: Vectors) -> Any:
-    """Types and generates a view that owns nothing, so that slicing it counts no references."""
+def _view(array: Any, item: Vectors, sizes: Any, *, has_lanes: bool) -> Any:
+    """Types and generates a view that owns nothing, so that slicing it counts no references.
+
+    `sizes` are those of the view's last axes, as constants that let LLVM unroll loops and fold
+    addresses. A zero leaves that size to the array.
+    """
     if array.layout != "C" or array.dtype != types.float32:
         return None
-    result = types.Array(item, array.ndim - (item.lanes > 1), "C", aligned=False)
+    result = types.Array(item, array.ndim - has_lanes, "C", aligned=False)
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
         source = context.make_array(array)(context, builder, values[0])
         view = context.make_array(result)(context, builder)
         *shape, last = (builder.extract_value(source.shape, axis) for axis in range(result.ndim))
-        shape.append(builder.udiv(last, last.type(item.count)))
+        shape.append(builder.udiv(last, last.type(item.count if has_lanes else QUAD)))
+        for axis in range(-len(sizes or ()), 0):
+            size = builder.extract_value(values[1], len(sizes) + axis)
+            is_given = builder.icmp_signed(">", size, size.type(0))
+            shape[axis] = builder.select(is_given, size, shape[axis])
         strides = [last.type(4 * item.count * item.lanes)]
         for size in reversed(shape[1:]):
             strides.insert(0, builder.mul(strides[0], size))
@@ -225,22 +233,28 @@ def _view(array: Any, item: Vectors) -> Any:
         )
         return view._getvalue()
 
-    return result(array), generate
+    return result(array) if sizes is None else result(array, sizes), generate
 
 
 @intrinsic
 def vectors(_: Any, array: Any) -> Any:
     """Views `(..., LANES)` as `(...)` vectors."""
-    return _view(array, Vectors(1))
+    return _view(array, Vectors(1), None, has_lanes=True)
 
 
 @intrinsic
-def quads(_: Any, array: Any) -> Any:
+def quads(_: Any, array: Any, sizes: Any) -> Any:
     """Views `(..., 4 n, LANES)` as `(..., n)` quads."""
-    return _view(array, Vectors(QUAD))
+    return _view(array, Vectors(QUAD), sizes, has_lanes=True)
 
 
 @intrinsic
-def weight_quads(_: Any, array: Any) -> Any:
+def weight_quads(_: Any, array: Any, sizes: Any) -> Any:
     """Views `(..., 4 n)` weights, which are the same for all lanes, as `(..., n)` quads."""
-    return _view(array, Vectors(QUAD, 1))
+    return _view(array, Vectors(QUAD, 1), sizes, has_lanes=False)
+
+
+@intrinsic
+def lane_sums(_: Any, array: Any, sizes: Any) -> Any:
+    """Views `(..., 4 n)` as `(..., n)` results of `sum_lanes`."""
+    return _view(array, Vectors(1, QUAD), sizes, has_lanes=False)

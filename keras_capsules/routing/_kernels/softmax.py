@@ -6,11 +6,12 @@ from typing import Self
 import numpy as np
 
 from keras_capsules._common.types import Array
+from keras_capsules.routing._kernels.buffers import empty
 from keras_capsules.routing._kernels.compiler import inlined, kernel
 from keras_capsules.routing._kernels.geometry import Geometry
 from keras_capsules.routing._kernels.simd import LANES, Vector, View, exp, maximum, vectors, zeros
 from keras_capsules.routing._kernels.threads import run_over
-from keras_capsules.routing._kernels.tiles import Range, Rows, empty
+from keras_capsules.routing._kernels.tiles import Range, Rows
 
 _LINK_WORK = 16
 

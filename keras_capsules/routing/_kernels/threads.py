@@ -5,6 +5,7 @@ same value, so every run gives the same result.
 """
 
 import functools
+import itertools
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -12,7 +13,6 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 import numba
-import numpy as np
 
 from keras_capsules._common.backend import is_on_tensorflow, tensorflow
 
@@ -29,6 +29,7 @@ class Part(NamedTuple):
     inner_index: int
 
 
+@functools.cache
 def num_threads() -> int:
     """Follows TensorFlow's setting for a single op, or else Numba's, which counts the cores."""
     limit = 0
@@ -47,7 +48,7 @@ def divide(outer: int, inner: int, work: int) -> list[Part]:
     inner_parts = min(threads // outer_parts, max(inner, 1))
     return [
         Part(_range(outer, a, outer_parts), _range(inner, b, inner_parts), a, b)
-        for a, b in np.ndindex(outer_parts, inner_parts)
+        for a, b in itertools.product(range(outer_parts), range(inner_parts))
     ]
 
 

@@ -12,6 +12,7 @@ from typing import Self, TypeAlias
 import numpy as np
 
 from keras_capsules._common.types import Array
+from keras_capsules.routing._kernels.buffers import empty
 from keras_capsules.routing._kernels.compiler import kernel
 from keras_capsules.routing._kernels.geometry import Geometry
 from keras_capsules.routing._kernels.simd import LANES, QUAD
@@ -24,20 +25,6 @@ Range: TypeAlias = tuple[int, int]
 _COPY_WORK = 16
 # So many channels of a tile stay in the first-level cache while its lanes are filled one by one.
 _CHANNELS_AT_ONCE = 128
-
-
-def empty(*shape: int) -> Array:
-    """Returns floats that start on a cache line, which TensorFlow also takes without a copy."""
-    size = math.prod(shape)
-    memory = np.empty(size + 16, np.float32)
-    start = -memory.ctypes.data % 64 // 4
-    return memory[start : start + size].reshape(shape)
-
-
-def zeroed(*shape: int) -> Array:
-    array = empty(*shape)
-    array.fill(0)
-    return array
 
 
 def carve(memory: Array, shapes: Mapping[str, Sizes]) -> dict[str, Array]:
@@ -54,7 +41,9 @@ def as_input(array: Array, quad_axes: int = 0) -> Array:
     """Pads the last axes to whole quads. It is read-only, or Numba would compile for both kinds."""
     margins = [(0, 0)] * (array.ndim - quad_axes)
     margins += [(0, -size % QUAD) for size in array.shape[array.ndim - quad_axes :]]
-    view = np.ascontiguousarray(np.pad(array, margins) if np.any(margins) else array).view()
+    view = np.ascontiguousarray(
+        np.pad(array, margins) if any(after for _, after in margins) else array
+    ).view()
     view.flags.writeable = False
     return view
 

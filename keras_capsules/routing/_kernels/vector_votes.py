@@ -5,24 +5,30 @@ Both directions of dynamic routing make the same sweep. For each child i,
     links_j = U_ij . poses_j,    normalise the links,    sums_j += links_j U_ij
 """
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
 
 from keras_capsules._common.types import Array
-from keras_capsules.routing._kernels.compiler import inlined, kernel
+from keras_capsules.routing._kernels.buffers import empty, zeroed
+from keras_capsules.routing._kernels.compiler import constants_for, inlined, kernel
 from keras_capsules.routing._kernels.products import (
+    add_child_gradient,
+    add_matrix_gradient,
     add_vote,
-    add_vote_gradients,
     kernel_gradient,
     total,
 )
 from keras_capsules.routing._kernels.simd import (
     LANES,
+    QUAD,
     Vector,
     View,
     exp,
+    lane_sums,
     quads,
     vectors,
     weight_quads,
@@ -30,10 +36,10 @@ from keras_capsules.routing._kernels.simd import (
 )
 from keras_capsules.routing._kernels.softmax import exponentiate
 from keras_capsules.routing._kernels.threads import Part, divide, run, run_over
-from keras_capsules.routing._kernels.tiles import Range, empty, zeroed
+from keras_capsules.routing._kernels.tiles import Range
 
 # The kernel's gradient adds up this many tiles in registers before it sums across the lanes.
-_TILES_AT_ONCE = 8
+_TILES_AT_ONCE = 16
 
 
 class Sweep(IntEnum):
@@ -67,12 +73,13 @@ class VectorVotes:
         _, parents, child_dim, _ = self.kernel.shape
         tiles, children, dim = *links.shape[:2], poses.shape[2]
         parts = divide(tiles, children, links.size * dim * (4 if self.is_filled else 4 + child_dim))
+        sweep = _sweep(*constants_for(links.size * dim * child_dim, child_dim // QUAD, dim // QUAD))
         sums = empty(parts[-1].inner_index + 1, *poses.shape)
 
         def sweep_part(part: Part) -> None:
             votes = empty(1, 1, parents, dim, LANES) if self.stored is None else self.stored
             operands = (self.children, self.kernel, votes, self.is_filled, poses, links, couplings)
-            _sweep(part.outer, part.inner, int(step), *operands, sums[part.inner_index])
+            sweep(part.outer, part.inner, int(step), *operands, sums[part.inner_index])
 
         run(sweep_part, parts)
         self.is_filled = self.stored is not None
@@ -86,16 +93,18 @@ class VectorVotes:
         The first axis of `poses` runs over the terms of that sum, as those of `links` do in turn.
         """
         tiles, children, child_dim, _ = self.children.shape
-        d_children = empty(*self.children.shape)
+        d_children, dim = empty(*self.children.shape), poses.shape[3]
+        work = self.children.size * poses.shape[2] * dim
+        gradients = _gradients(*constants_for(work, child_dim // QUAD, dim // QUAD))
 
         def add_part(part: Part, d_kernel: Array) -> None:
-            scratch = empty(2, _TILES_AT_ONCE, child_dim, LANES)
-            d_votes = empty(_TILES_AT_ONCE, poses.shape[3], LANES)
+            scratch = empty(_TILES_AT_ONCE, child_dim, LANES)
+            # The spare row keeps the parents out of each other's sets in the cache.
+            d_votes = empty(poses.shape[2], min(tiles, _TILES_AT_ONCE) // 2 * 2 + 1, dim, LANES)
             operands = (self.children, self.kernel, *links, poses, scratch, d_votes)
-            _gradients(part.outer, part.inner, *operands, d_children, d_kernel)
+            gradients(part.outer, part.inner, *operands, d_children, d_kernel)
 
-        work = 2 * self.children.size * self.kernel[0].size // child_dim if children else 0
-        return d_children, kernel_gradient(add_part, self.kernel, children, tiles, work)
+        return d_children, kernel_gradient(add_part, self.kernel, children, tiles, 2 * work)
 
 
 class SharedVotes:
@@ -112,53 +121,64 @@ class SharedVotes:
     def gradients(self, links: tuple[Array, Array], poses: Array) -> tuple[Array, Array]:
         ideal_children, d_children = self._matrices @ poses, zeroed(*self._children.shape)
         work = (links[0].size + links[1].size) * self._children.shape[2]
-        run_over(len(d_children), work, _shared_gradient, *links, ideal_children, d_children)
+        gradient = _shared_gradient(*constants_for(work, d_children.shape[2] // QUAD))
+        run_over(len(d_children), work, gradient, *links, ideal_children, d_children)
         terms = zip([*links[0], *links[1]], ideal_children, strict=True)
         sums = np.stack([self._as_votes.sweep(Sweep.SUM_ONLY, x, each, each) for each, x in terms])
         return d_children, np.sum(sums @ poses.swapaxes(3, 4), (0, 1))[None]
 
 
-@kernel
-def _sweep(
-    tiles: Range,
-    child_range: Range,
-    step: int,
-    children: Array,
-    kernel: Array,
-    all_votes: Array,
-    has_votes: bool,
-    all_poses: Array,
-    all_links: Array,
-    couplings: Array,
-    all_sums: Array,
-) -> None:
-    u, matrices, kept = quads(children), weight_quads(kernel), quads(all_votes)
-    parents, columns = quads(all_poses).shape[1:]
-    # Shared votes are the same for all parents.
-    last = kept.shape[2] - 1
-    for t in range(*tiles):
-        poses, sums = quads(all_poses)[t], quads(all_sums)[t]
-        for j in range(parents):
-            for h in range(columns):
-                sums[j, h] = zeros(4)
-        for i in range(*child_range):
-            votes, links = kept[t % len(kept), i % kept.shape[1]], vectors(all_links)[t, i]
-            own = matrices[i % len(matrices)]
+@functools.cache
+def _sweep(child_quads: int, dim_quads: int) -> Callable[..., None]:
+    @kernel
+    def sweep(
+        tiles: Range,
+        child_range: Range,
+        step: int,
+        children: Array,
+        kernel: Array,
+        all_votes: Array,
+        has_votes: bool,
+        all_poses: Array,
+        all_links: Array,
+        couplings: Array,
+        all_sums: Array,
+    ) -> None:
+        u, matrices, kept = (
+            quads(children, (child_quads,)),
+            weight_quads(kernel, (QUAD * child_quads, dim_quads)),
+            quads(all_votes, (dim_quads,)),
+        )
+        parents, columns = quads(all_poses, (dim_quads,)).shape[1:]
+        # Shared votes are the same for all parents.
+        last = kept.shape[2] - 1
+        for t in range(*tiles):
+            poses, sums = quads(all_poses, (dim_quads,))[t], quads(all_sums, (dim_quads,))[t]
             for j in range(parents):
-                agreement = zeros(4)
                 for h in range(columns):
-                    if not has_votes:
-                        votes[j, h] = add_vote(zeros(4), u[t, i], own[j], h)
-                    if step != Sweep.SUM_ONLY:
-                        agreement += votes[min(j, last), h] * poses[j, h]
+                    sums[j, h] = zeros(4)
+            held = kept[min(t, len(kept) - 1)]
+            for i in range(*child_range):
+                votes, links = held[min(i, len(held) - 1)], vectors(all_links)[t, i]
+                own = matrices[min(i, len(matrices) - 1)]
+                if not has_votes:
+                    for j in range(parents):
+                        for h in range(columns):
+                            votes[j, h] = add_vote(zeros(4), u[t, i], own[j], h)
                 if step != Sweep.SUM_ONLY:
-                    links[j] = total(agreement)
-            if step == Sweep.AGREEMENT_ONLY:
-                continue
-            _normalize(step, links, vectors(couplings)[t, i])
-            for j in range(parents):
-                for h in range(columns):
-                    sums[j, h] += links[j] * votes[min(j, last), h]
+                    for j in range(parents):
+                        agreement = zeros(4)
+                        for h in range(columns):
+                            agreement += votes[min(j, last), h] * poses[j, h]
+                        links[j] = total(agreement)
+                _normalize(step, links, vectors(couplings)[t, i])
+                if step != Sweep.AGREEMENT_ONLY:
+                    for j in range(parents):
+                        link = links[j]
+                        for h in range(columns):
+                            sums[j, h] += link * votes[min(j, last), h]
+
+    return sweep
 
 
 @inlined
@@ -169,7 +189,7 @@ def _normalize(step: int, links: View, couplings: View) -> None:
             mean += couplings[j] * links[j]
         for j in range(len(links)):
             links[j] = couplings[j] * (links[j] - mean)
-    elif step != Sweep.SUM_ONLY:
+    elif step >= Sweep.SOFTMAX:
         is_leaky = step == Sweep.LEAKY_SOFTMAX
         largest, whole = exponentiate(links, 0.0 if is_leaky else -np.inf)
         factor = 1.0 / (whole + exp(0.0 - largest) if is_leaky else whole)
@@ -189,48 +209,77 @@ def _vote_gradient(
     return d_vote
 
 
-@kernel
-def _gradients(
-    child_range: Range,
-    tiles: Range,
-    children: Array,
-    kernel: Array,
-    first_links: Array,
-    second_links: Array,
-    all_poses: Array,
-    scratch: Array,
-    vote_scratch: Array,
-    d_children: Array,
-    d_kernel: Array,
-) -> None:
-    matrices, d_matrices = weight_quads(kernel), weight_quads(d_kernel)
-    first, second, poses = vectors(first_links), vectors(second_links), quads(all_poses)
-    u, d_u, d_votes = quads(scratch)[0], quads(scratch)[1], quads(vote_scratch)
-    for start in range(tiles[0], tiles[1], _TILES_AT_ONCE):
-        count = min(_TILES_AT_ONCE, tiles[1] - start)
-        for i in range(*child_range):
-            for t in range(count):
-                for k in range(u.shape[1]):
-                    u[t, k], d_u[t, k] = quads(children)[start + t, i, k], zeros(4)
-            own = i % len(matrices)
-            for j in range(matrices.shape[1]):
-                for t in range(count):
-                    for h in range(d_votes.shape[1]):
-                        d_votes[t, h] = _vote_gradient(first, second, poses, start + t, i, j, h)
-                add_vote_gradients(count, u, matrices[own, j], d_votes, d_u, d_matrices[own, j])
-            for t in range(count):
-                for k in range(u.shape[1]):
-                    quads(d_children)[start + t, i, k] = d_u[t, k]
+@functools.cache
+def _gradients(child_quads: int, dim_quads: int) -> Callable[..., None]:
+    @kernel
+    def gradients(
+        child_range: Range,
+        tiles: Range,
+        children: Array,
+        kernel: Array,
+        first_links: Array,
+        second_links: Array,
+        all_poses: Array,
+        scratch: Array,
+        vote_scratch: Array,
+        d_children: Array,
+        d_kernel: Array,
+    ) -> None:
+        matrices, d_matrices = (
+            weight_quads(kernel, (QUAD * child_quads, dim_quads)),
+            lane_sums(d_kernel, (QUAD * child_quads, dim_quads)),
+        )
+        first, second, poses = (
+            vectors(first_links),
+            vectors(second_links),
+            quads(all_poses, (dim_quads,)),
+        )
+        u, d_u = quads(children, (child_quads,)), quads(d_children, (child_quads,))
+        inputs, d_votes = quads(scratch, (child_quads,)), quads(vote_scratch, (dim_quads,))
+        parents, _, columns = d_votes.shape
+        for start in range(tiles[0], tiles[1], _TILES_AT_ONCE):
+            count = min(_TILES_AT_ONCE, tiles[1] - start)
+            for i in range(*child_range):
+                own = min(i, len(matrices) - 1)
+                for row in range(count):
+                    t = start + row
+                    for j in range(parents):
+                        for h in range(columns):
+                            d_votes[j, row, h] = _vote_gradient(first, second, poses, t, i, j, h)
+                    for k in range(u.shape[2]):
+                        d_child = zeros(4)
+                        for j in range(parents):
+                            d_child = add_child_gradient(
+                                d_child, d_votes[j, row], matrices[own, j], k
+                            )
+                        inputs[row, k], d_u[t, i, k] = u[t, i, k], d_child
+                for k in range(u.shape[2]):
+                    for j in range(parents):
+                        add_matrix_gradient(d_matrices[own, j], count, inputs, d_votes[j], k)
+
+    return gradients
 
 
-@kernel
-def _shared_gradient(
-    tiles: Range, first_links: Array, second_links: Array, ideal_children: Array, d_children: Array
-) -> None:
-    first, second, poses = vectors(first_links), vectors(second_links), quads(ideal_children)
-    d_u = quads(d_children)
-    for t in range(*tiles):
-        for i in range(d_u.shape[1]):
-            for j in range(poses.shape[2]):
-                for k in range(d_u.shape[2]):
-                    d_u[t, i, k] += _vote_gradient(first, second, poses, t, i, j, k)
+@functools.cache
+def _shared_gradient(child_quads: int) -> Callable[..., None]:
+    @kernel
+    def shared_gradient(
+        tiles: Range,
+        first_links: Array,
+        second_links: Array,
+        ideal_children: Array,
+        d_children: Array,
+    ) -> None:
+        first, second, poses = (
+            vectors(first_links),
+            vectors(second_links),
+            quads(ideal_children, (child_quads,)),
+        )
+        d_u = quads(d_children, (child_quads,))
+        for t in range(*tiles):
+            for i in range(d_u.shape[1]):
+                for j in range(poses.shape[2]):
+                    for k in range(d_u.shape[2]):
+                        d_u[t, i, k] += _vote_gradient(first, second, poses, t, i, j, k)
+
+    return shared_gradient

@@ -169,6 +169,7 @@ def test_float64_takes_stock_ops(rng, calls):
 
 
 def test_threads_follow_tensorflows_settings(monkeypatch):
+    monkeypatch.setattr(threads, "num_threads", threads.num_threads.__wrapped__)
     monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", "5")
     assert len(threads.divide(100, 100, 10**12)) == 5
     monkeypatch.setattr(tf.config.threading, "get_intra_op_parallelism_threads", lambda: 1)
