@@ -7,6 +7,7 @@ import numpy as np
 
 from keras_capsules._common.types import Array
 from keras_capsules.routing._kernels.buffers import empty, zeroed
+from keras_capsules.routing._kernels.few_rows import FewRowsVotes
 from keras_capsules.routing._kernels.geometry import Geometry
 from keras_capsules.routing._kernels.simd import LANES
 from keras_capsules.routing._kernels.softmax import Scope
@@ -23,8 +24,9 @@ from keras_capsules.routing._kernels.vector_votes import SharedVotes, Sweep, Vec
 
 # A vote of a child with more components takes longer to compute again than to load from memory.
 _MAX_RECOMPUTED_DIM = 24
-# With fewer children, transforming each parent's sum costs as much as transforming them all.
-_MIN_SHARING_CHILDREN = 64
+# With fewer children, it does not pay to sum them before a shared kernel, or to put them in lanes.
+_MANY_CHILDREN = 64
+_MAX_FEW_ROWS = LANES // 4
 
 
 @dataclass(frozen=True)
@@ -41,14 +43,19 @@ class DynamicKernel:
         children, child_dim = rows.children_shape(*operands["children"][-2:])
         parents, _, dim = operands["kernel"][-3:]
         poses = (rows.tiles, parents, whole_quads(dim), LANES)
+        links: Sizes = (rows.tiles, children, parents, LANES)
+        votes = {"votes": (*links[:3], *poses[2:])} if child_dim > _MAX_RECOMPUTED_DIM else {}
+        is_own = len(operands["kernel"]) == 4 and self.geometry.softmax_scope == "position"
+        if is_own and 0 < rows.count <= _MAX_FEW_ROWS and children >= _MANY_CHILDREN:
+            links = (rows.count, Rows.plain(children).tiles, parents, LANES)
+            votes = {"votes_by_child": (*links[:3], *poses[2:])}
         saved: dict[str, Sizes] = {
             "children": (rows.tiles, children, whole_quads(child_dim), LANES),
-            "couplings": (self.iterations, rows.tiles, children, parents, LANES),
+            "couplings": (self.iterations, *links),
             "sums": (self.iterations, *poses),
             "summed_poses": (self.iterations, *poses),
+            **votes,
         }
-        if child_dim > _MAX_RECOMPUTED_DIM:
-            saved["votes"] = (rows.tiles, children, *poses[1:])
         return [(rows.count, parents, dim)], saved
 
     def forward(self, operands: Mapping[str, Array], saved: Mapping[str, Array]) -> list[Array]:
@@ -115,11 +122,13 @@ class DynamicKernel:
 
 def _votes(
     kernel: Array, saved: Mapping[str, Array], *, is_filled: bool
-) -> VectorVotes | SharedVotes:
+) -> VectorVotes | SharedVotes | FewRowsVotes:
     children, is_shared = saved["children"], kernel.ndim == 3
     kernel = as_input(kernel[None] if is_shared else kernel, 2)
+    if "votes_by_child" in saved:
+        return FewRowsVotes(children, kernel, saved["votes_by_child"], is_filled=is_filled)
     if "votes" in saved:
         return VectorVotes(children, kernel, saved["votes"], is_filled)
-    if is_shared and children.shape[1] >= _MIN_SHARING_CHILDREN:
+    if is_shared and children.shape[1] >= _MANY_CHILDREN:
         return SharedVotes(children, kernel)
     return VectorVotes(children, kernel)

@@ -26,7 +26,7 @@ from keras_capsules.routing._kernels.simd import (
     QUAD,
     Vector,
     View,
-    lane_sums,
+    fours,
     quads,
     vectors,
     weight_quads,
@@ -282,7 +282,7 @@ def _gradients(pose_rows: int, child_quads: int, dim_quads: int) -> Callable[...
     ) -> None:
         matrices, d_matrices = (
             weight_quads(kernel, (QUAD * child_quads, dim_quads)),
-            lane_sums(d_kernel, (QUAD * child_quads, dim_quads)),
+            fours(d_kernel, (QUAD * child_quads, dim_quads)),
         )
         offsets, d_votes, a = (
             weight_quads(vote_offsets, (pose_rows, dim_quads)),

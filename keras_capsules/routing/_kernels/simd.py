@@ -255,6 +255,6 @@ def weight_quads(_: Any, array: Any, sizes: Any) -> Any:
 
 
 @intrinsic
-def lane_sums(_: Any, array: Any, sizes: Any) -> Any:
-    """Views `(..., 4 n)` as `(..., n)` results of `sum_lanes`."""
+def fours(_: Any, array: Any, sizes: Any) -> Any:
+    """Views `(..., 4 n)` as `(..., n)` vectors of four lanes, such as `sum_lanes` gives."""
     return _view(array, Vectors(1, QUAD), sizes, has_lanes=False)

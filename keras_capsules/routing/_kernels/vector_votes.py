@@ -28,7 +28,7 @@ from keras_capsules.routing._kernels.simd import (
     Vector,
     View,
     exp,
-    lane_sums,
+    fours,
     quads,
     vectors,
     weight_quads,
@@ -227,7 +227,7 @@ def _gradients(child_quads: int, dim_quads: int) -> Callable[..., None]:
     ) -> None:
         matrices, d_matrices = (
             weight_quads(kernel, (QUAD * child_quads, dim_quads)),
-            lane_sums(d_kernel, (QUAD * child_quads, dim_quads)),
+            fours(d_kernel, (QUAD * child_quads, dim_quads)),
         )
         first, second, poses = (
             vectors(first_links),

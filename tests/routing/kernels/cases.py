@@ -17,6 +17,7 @@ from tests.support import outputs_and_gradients, random_capsules, random_matrice
 LAYERS = {
     "dense": (lambda: kc.CapsuleLayer(3, 5, use_bias=True), (7, 3)),
     "shared": (lambda: kc.CapsuleLayer(3, 5, share_weights=True), (65, 3)),
+    "many_children": (lambda: kc.CapsuleLayer(3, 5), (67, 3)),
     "conv": (lambda: layers.ConvCapsule2D(3, 4, 3, strides=2, padding="same"), (3, 4, 2, 4)),
     "grid": (lambda: layers.DeepCapsConv(3, 4), (2, 3, 2, 4)),
     "matrix": (lambda: layers.MatrixCapsuleLayer(3), (2, 3)),

@@ -16,7 +16,8 @@ from tests.routing.kernels.cases import LAYERS, assert_matches_reference, new_ca
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     for name in {names}:
-        layer, x = new_case(name, rng := np.random.default_rng(0), batch=5)
+        rng = np.random.default_rng(0)
+        layer, x = new_case(name, rng, batch=1 if name == "many_children" else 5)
         assert_matches_reference(layer, x, step(layer, x), rng)
 simd = sys.modules.get("keras_capsules.routing._kernels.simd")
 messages = [str(each.message) for each in caught if each.category is UserWarning]
@@ -70,5 +71,5 @@ def test_a_second_process_compiles_nothing(tmp_path):
     first = files()
     assert first
     assert files() == first
-    # One version of each kernel serves every layer and size.
+    # One version of each kernel serves all these layers.
     assert all(each.name.endswith(".1.nbc") for each in first)

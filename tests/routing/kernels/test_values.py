@@ -1,5 +1,7 @@
 """The kernels' outputs and gradients, against stock ops and the NumPy references."""
 
+import gc
+
 import keras
 import numba
 import numpy as np
@@ -10,7 +12,7 @@ from hypothesis import strategies as st
 import keras_capsules as kc
 from keras_capsules import layers
 from keras_capsules.routing import DynamicRouting, EMRouting
-from keras_capsules.routing._kernels import simd, threads
+from keras_capsules.routing._kernels import buffers, compiler, simd, threads
 from tests.layers.vector.test_conv import CONVS, geometries
 from tests.routing.kernels.cases import (
     LAYERS,
@@ -22,7 +24,7 @@ from tests.routing.kernels.cases import (
     stock_ops,
     with_random_weights,
 )
-from tests.support import assert_finite_and_learning, joined, random_capsules, to_numpy
+from tests.support import assert_finite_and_learning, joined, random_capsules, slow, to_numpy
 
 few = settings(max_examples=min(12, settings.default.max_examples))
 sizes = st.integers(1, 5)
@@ -86,14 +88,22 @@ def test_competing_windows(rank, data, routing, pooling):
     check(new_layer(3, routing=routing, capsule_pooling=pooling, **window), (1, *grid, 3))
 
 
+@pytest.mark.parametrize("batch", [1, 3, 5])
 @pytest.mark.parametrize("name", LAYERS)
-def test_one_kernel_call_each_way_matches_the_reference(name, rng, calls):
-    layer, x = new_case(name, rng)
+def test_one_kernel_call_each_way_matches_the_reference(name, batch, rng, calls):
+    layer, x = new_case(name, rng, batch)
     assert_matches_reference(layer, x, step(layer, x), rng)
     assert calls == ["forward", "backward"]
 
 
-@pytest.mark.parametrize("name", ["dense", "shared", "conv", "grid"])
+@pytest.mark.parametrize("name", ["dense", "windows", *map(slow, ["shared", "conv", "vector_em"])])
+def test_kernels_that_are_compiled_for_their_sizes(name, rng, monkeypatch):
+    monkeypatch.setattr(compiler, "_MIN_SPECIALIZED_WORK", 0)
+    layer, x = new_case(name, rng)
+    assert_matches_reference(layer, x, step(layer, x), rng)
+
+
+@pytest.mark.parametrize("name", ["dense", "shared", "many_children", "conv", "grid"])
 def test_stopped_gradients(name, rng):
     layer, x = new_case(name, rng)
     through_couplings = step(layer, x)
@@ -165,6 +175,37 @@ def test_any_number_of_threads_gives_the_same_result_every_time(name, batch, rng
         found = step(layer, x)
         assert_alike(found, expected, 1e-3)
     np.testing.assert_equal(to_numpy(step(layer, x)), to_numpy(found))
+
+
+def test_a_buffer_is_used_again_only_when_no_view_of_it_is_left(monkeypatch):
+    monkeypatch.setattr(buffers, "_spare", {})
+    monkeypatch.setattr(buffers, "_MAX_SPARE_BYTES", 5 * 2**20)
+    view = buffers.empty(2, 2**18)[:, 0]
+    address = view.ctypes.data
+    assert address % 64 == 0
+    other = buffers.empty(2**19)
+    assert not np.shares_memory(view, other)
+    del view
+    assert buffers.empty(2**19).ctypes.data == address
+    del other
+    buffers.empty(2**19 + 1)
+    assert len(buffers._spare) == 2
+
+
+@pytest.mark.parametrize("name", ["conv", "windows"])
+def test_a_step_frees_its_buffers_without_the_garbage_collector(name, rng, monkeypatch):
+    layer, x = new_case(name, rng)
+    step(layer, x)
+    sizes, take = [], buffers._take
+    monkeypatch.setattr(buffers, "_spare", {})
+    monkeypatch.setattr(buffers, "_MIN_KEPT_BYTES", 0)
+    monkeypatch.setattr(buffers, "_take", lambda size: sizes.append(size) or take(size))
+    gc.disable()
+    try:
+        to_numpy(step(layer, x))
+    finally:
+        gc.enable()
+    assert max(sizes) in [each.size for each in buffers._spare.values()]
 
 
 def test_exp_is_as_exact_as_float32():
