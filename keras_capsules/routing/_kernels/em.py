@@ -11,7 +11,7 @@ from keras_capsules.routing._kernels.buffers import empty, zeroed
 from keras_capsules.routing._kernels.gaussians import GaussianVotes
 from keras_capsules.routing._kernels.geometry import Geometry
 from keras_capsules.routing._kernels.simd import LANES
-from keras_capsules.routing._kernels.softmax import Scope, sum_over_children, sum_over_parents
+from keras_capsules.routing._kernels.softmax import Scope, sum_over_parents
 from keras_capsules.routing._kernels.tiles import (
     Rows,
     Sizes,
@@ -94,7 +94,7 @@ class EMKernel:
         d_logs = Rows.plain(rows.count).gather(upstream[1][..., None])[:, :, 0]
         # Each pass's gradient of the weights becomes that of the exponents of the pass before.
         d_links, d_exponents = empty(last + 1, *couplings.shape[1:]), empty(0, 0, 0, LANES)
-        d_activations, d_betas = zeroed(*saved["activations"].shape), 0
+        d_activations, d_betas = zeroed(*saved["activations"].shape), zeroed(2, len(cost.beta_a))
         for n in reversed(range(last + 1)):
             fitted, logits = tuple(saved[name][n] for name in _FITTED), cost.logits(n)
             d_logs = d_logs * np.exp(_log_sigmoid(logits)) if n == last else d_logs
@@ -112,7 +112,7 @@ class EMKernel:
                 d_activations += scope.softmax_gradient(
                     couplings[n - 1], d_exponents, saved["activations"]
                 )
-                d_logs = sum_over_children(d_exponents)
+                d_logs = d_exponents.sum(1)
         d_activations += sum_over_parents(saved["first_couplings"], d_links[0])
 
         per_mass = 1 / (saved["mass"] + MIN_MASS)[:, :, :, None, None]
@@ -181,7 +181,7 @@ class _Cost:
 
     def logits(self, n: int) -> Array:
         cost, _ = self._standardized(n)
-        return self.routing.inverse_temperatures[n] * (self.beta_a - cost)
+        return np.asarray(self.routing.inverse_temperatures[n] * (self.beta_a - cost))
 
     def gradients(self, n: int, d_logits: Array) -> tuple[Array, Array, Array]:
         """Returns those of mass and `sum_log_std`, and those of both betas in one array."""
@@ -195,7 +195,7 @@ class _Cost:
         return d_mass, d_sum_log_std, np.stack([d_beta_a, self.dim * d_sum_log_std.sum((0, 2))])
 
     def _per_mass(self, n: int) -> Array:
-        return self.beta_u * self.dim + self.saved["sum_log_std"][n]
+        return np.asarray(self.beta_u * self.dim + self.saved["sum_log_std"][n])
 
     def _standardized(self, n: int) -> tuple[Array, Array | float]:
         cost = self.saved["mass"][n] * self.gain * self._per_mass(n)
@@ -211,4 +211,4 @@ def _mean(x: Array) -> Array:
 
 
 def _log_sigmoid(x: Array) -> Array:
-    return np.minimum(x, 0) - np.log1p(np.exp(-np.abs(x)))
+    return np.asarray(np.minimum(x, 0) - np.log1p(np.exp(-np.abs(x))))

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numba
 from llvmlite import binding, ir
 from numba import types
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
 
 # A value of the type `Vectors`, or an array of them. Both exist only in compiled code.
 Vector: TypeAlias = Any
@@ -30,6 +30,7 @@ def _native_lanes() -> int:
 
 LANES = _native_lanes()
 QUAD = 4
+intrinsic: Callable[..., Callable[..., Any]] = numba.extending.intrinsic
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 
 

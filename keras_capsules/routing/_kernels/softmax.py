@@ -75,10 +75,6 @@ def sum_over_parents(couplings: Array, links: Array) -> Array:
     return out
 
 
-def sum_over_children(links: Array) -> Array:
-    return links.sum(1)
-
-
 @inlined
 def exponentiate(logits: View, least: float) -> tuple[Vector, Vector]:
     """Replaces one child's logits by `exp(logits - largest)`. Returns `largest`, and their sum."""

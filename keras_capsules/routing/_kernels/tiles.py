@@ -124,7 +124,9 @@ class Rows:
         """Returns the place in a flattened tile of each tap's channels, and the tiles so flat."""
         tiles, children, components, _ = tiled.shape
         taps = self.sources.shape[1]
-        places = np.arange(children * components, dtype=np.uint32).reshape(children, components)
+        places: Array = np.arange(children * components, dtype=np.uint32).reshape(
+            children, components
+        )
         places = places[:, : self.children_shape(types, dim)[1]]
         if not self.taps_are_children:
             places = places.reshape(types, taps, dim).swapaxes(0, 1)

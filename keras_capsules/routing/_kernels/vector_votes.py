@@ -74,7 +74,7 @@ class VectorVotes:
         tiles, children, dim = *links.shape[:2], poses.shape[2]
         parts = divide(tiles, children, links.size * dim * (4 if self.is_filled else 4 + child_dim))
         sweep = _sweep(*constants_for(links.size * dim * child_dim, child_dim // QUAD, dim // QUAD))
-        sums = empty(parts[-1].inner_index + 1, *poses.shape)
+        sums = [empty(*poses.shape) for _ in range(parts[-1].inner_index + 1)]
 
         def sweep_part(part: Part) -> None:
             votes = empty(1, 1, parents, dim, LANES) if self.stored is None else self.stored
@@ -83,9 +83,7 @@ class VectorVotes:
 
         run(sweep_part, parts)
         self.is_filled = self.stored is not None
-        for each in sums[1:]:
-            sums[0] += each
-        return sums[0]
+        return sum(sums[1:], sums[0])
 
     def gradients(self, links: tuple[Array, Array], poses: Array) -> tuple[Array, Array]:
         """Returns those of children and kernel, given that of the votes as `sum(links * poses)`.
@@ -111,12 +109,13 @@ class SharedVotes:
     """Sweeps over the children themselves, so that each parent transforms only one vector."""
 
     def __init__(self, children: Array, kernel: Array) -> None:
-        self._children, self._matrices = children, kernel[0]
+        self._children = children
+        self._matrices: Array = kernel[0]
         self._as_votes = VectorVotes(children, kernel, children[:, :, None], is_filled=True)
 
     def sweep(self, step: Sweep, poses: Array, links: Array, couplings: Array) -> Array:
         sums = self._as_votes.sweep(step, self._matrices @ poses, links, couplings)
-        return self._matrices.swapaxes(1, 2) @ sums
+        return np.asarray(self._matrices.swapaxes(1, 2) @ sums)
 
     def gradients(self, links: tuple[Array, Array], poses: Array) -> tuple[Array, Array]:
         ideal_children, d_children = self._matrices @ poses, zeroed(*self._children.shape)

@@ -8,7 +8,7 @@ import keras_capsules as kc
 from keras_capsules._common.forms import use_form
 from keras_capsules.routing import DynamicRouting, EMRouting, RoutingResult
 from tests.routing.kernels.cases import assert_alike, new_case, step, stock_ops
-from tests.support import random_capsules, to_numpy
+from tests.support import random_capsules, slow, to_numpy
 
 
 def new_model(routing="dynamic", **options):
@@ -32,7 +32,7 @@ def trained(model, batch_size=4):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"steps_per_execution": 2}, {"run_eagerly": True}], ids=str
+    "options", [{}, slow({"steps_per_execution": 2}), {"run_eagerly": True}], ids=str
 )
 @pytest.mark.parametrize("routing", ["dynamic", "em"])
 def test_a_plain_model_fits_and_predicts_with_kernels(routing, options, calls):
@@ -46,7 +46,7 @@ def test_a_plain_model_fits_and_predicts_with_kernels(routing, options, calls):
     assert calls == ["forward"]
 
 
-@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+@pytest.mark.parametrize("policy", [slow("mixed_float16"), "mixed_bfloat16"])
 def test_mixed_precision_uses_kernels(policy, calls):
     keras.config.set_dtype_policy(policy)
     assert np.abs(trained(new_model("em"))).max() > 0

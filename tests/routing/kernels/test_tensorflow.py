@@ -82,8 +82,7 @@ def compiled(function, x):
         second_derivative,
         forward_mode,
         inner_function,
-        compiled,
-        *map(slow, [jacobian, vectorized, in_a_loop, recomputed]),
+        *map(slow, [compiled, jacobian, vectorized, in_a_loop, recomputed]),
     ],
 )
 def test_transformations(transform, name, in_graph, rng):
@@ -126,6 +125,7 @@ def test_a_training_step_that_has_run_kernels_converts_to_tflite(name, rng):
     assert_alike(runner.get_tensor(runner.get_output_details()[0]["index"]), expected)
 
 
+@pytest.mark.release
 def test_a_saved_training_step_runs_without_the_library(rng, tmp_path, calls):
     def without_arguments(function, x):
         return tf.function(lambda: [function(x), gradient(function, x)], [], autograph=False)
