@@ -70,6 +70,7 @@ nav:
       - reference/data-formats.md
       - reference/tflite.md
       - reference/backends.md
+      - reference/kernels.md
       - reference/initialization.md
       - reference/compatibility.md
       - reference/architecture.md

@@ -48,8 +48,8 @@ class EMRouting(Routing):
             or zeros if the cost is standardised.
         beta_u_initializer: For the cost of describing one component of one vote. At
             zero, the close votes of a new layer can saturate every parent.
-        fast_gradient: On a CPU, use a hand-written gradient, which takes less time and
-            memory. Turn it off for second derivatives or forward-mode differentiation.
+        fast_gradient: On a CPU, use hand-written gradients, which take less time and memory.
+            Second derivatives and forward mode need False where no fused kernel applies.
 
     Attributes:
         beta_a: `(parents,)`.
