@@ -26,7 +26,8 @@ def model():
 
 def versions_in(content):
     stored = schema.ModelT.InitFromPackedBuf(content, 0)
-    ops = {each.builtinCode: each.version for each in stored.operatorCodes}
+    # An op may be listed in several versions, of which this keeps the highest.
+    ops = dict(sorted((each.builtinCode, each.version) for each in stored.operatorCodes))
     return ops, read_metadata(content)["min_runtime_version"].rstrip(b"\0").decode()
 
 
@@ -45,6 +46,9 @@ def test_names_and_versions(tmp_path, name):
 
     # This reads a file and writes it anew, with the versions that TensorFlow finds for it.
     (ours, oldest), (theirs, their_oldest) = map(versions_in, (content, mlir_sparsify(content)))
+    # Version 8 is for a kernel that this tool has just made sparse.
+    if theirs.get(schema.BuiltinOperator.FULLY_CONNECTED) == 8:
+        del theirs[schema.BuiltinOperator.FULLY_CONNECTED]
     assert len(ours.keys() & theirs.keys()) > 8
     assert {op: ours[op] for op in ours if op in theirs} == {
         op: theirs[op] for op in ours if op in theirs

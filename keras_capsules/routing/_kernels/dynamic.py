@@ -40,6 +40,7 @@ class DynamicKernel:
 
     def shapes(self, operands: Mapping[str, Sizes]) -> tuple[list[Sizes], dict[str, Sizes]]:
         rows = Rows.of(self.geometry, operands["children"])
+        rows.check_fits(operands["children"], operands["kernel"])
         children, child_dim = rows.children_shape(*operands["children"][-2:])
         parents, _, dim = operands["kernel"][-3:]
         poses = (rows.tiles, parents, whole_quads(dim), LANES)

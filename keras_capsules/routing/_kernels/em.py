@@ -20,10 +20,11 @@ from keras_capsules.routing._kernels.tiles import (
     to_tiles,
     whole_quads,
 )
-from keras_capsules.routing._votes.gaussians import MIN_MASS
 from keras_capsules.routing._votes.matrix import MATRIX_SIDE, POSE_DIM
 
 _FITTED = ("mass", "mean", "variance")
+# The last pass has no E-step, and so no exponents.
+_NO_LINKS = empty(0, 0, 0, LANES)
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class EMKernel:
     def shapes(self, operands: Mapping[str, Sizes]) -> tuple[list[Sizes], dict[str, Sizes]]:
         rows, passes = Rows.of(self.geometry, operands["children"]), len(self.inverse_temperatures)
         tiles, (children, _) = rows.tiles, rows.children_shape(*operands["children"][-2:])
+        self._check_fit(operands)
         (parents, child_columns, columns), side = operands["kernel"][-3:], self._pose_rows
         poses = (passes, tiles, parents, side, whole_quads(columns), LANES)
         return [(rows.count, parents, side * columns), (rows.count, parents)], {
@@ -65,7 +67,7 @@ class EMKernel:
 
         couplings = saved["first_couplings"]
         couplings[:] = scope.equal_couplings(saved["couplings"].shape[1:])
-        for n, links in enumerate([*saved["couplings"], empty(0, 0, 0, LANES)]):
+        for n, links in enumerate([*saved["couplings"], _NO_LINKS]):
             votes.fit(couplings, tuple(saved[name][n] for name in _FITTED), links)
             log_variance = np.log(saved["variance"][n, ..., :columns, :])
             saved["sum_log_std"][n] = 0.5 * np.einsum("tjrhl->tjl", log_variance)
@@ -77,7 +79,7 @@ class EMKernel:
 
         means = saved["mean"][-1].reshape(rows.tiles, parents, votes.pose_size, LANES)
         poses = from_tiles(means, (rows.count, parents, cost.dim))
-        activations = from_tiles(np.exp(_log_sigmoid(logits))[:, :, None], (rows.count, parents, 1))
+        activations = from_tiles(_sigmoid(logits)[:, :, None], (rows.count, parents, 1))
         return [poses + operands["bias"] if "bias" in operands else poses, activations]
 
     def backward(
@@ -85,43 +87,39 @@ class EMKernel:
     ) -> dict[str, Array]:
         rows, activation_rows, scope = self._rows_and_scope(operands)
         votes, cost = self._votes(operands, saved), self._cost(operands, saved)
-        couplings, columns = saved["couplings"], operands["kernel"].shape[-1]
-        last = len(couplings)
+        first_couplings, couplings = saved["first_couplings"], saved["couplings"]
+        last, columns = len(couplings), operands["kernel"].shape[-1]
 
-        factors = zeroed(4, *saved["mean"].shape)
-        means, d_means, d_variances, d_squares = factors
+        d_means, d_variances = zeroed(2, *saved["mean"].shape)
         d_means[last] = to_tiles(upstream[0]).reshape(d_means.shape[1:])
-        d_logs = Rows.plain(rows.count).gather(upstream[1][..., None])[:, :, 0]
-        # Each pass's gradient of the weights becomes that of the exponents of the pass before.
-        d_links, d_exponents = empty(last + 1, *couplings.shape[1:]), empty(0, 0, 0, LANES)
+        d_output = Rows.plain(rows.count).gather(upstream[1][..., None])[:, :, 0]
+        d_logits = d_output * _sigmoid(cost.logits(last)) * _sigmoid(-cost.logits(last))
         d_activations, d_betas = zeroed(*saved["activations"].shape), zeroed(2, len(cost.beta_a))
+        d_links, d_exponents = empty(last + 1, *couplings.shape[1:]), _NO_LINKS
+        d_priors = np.zeros_like(d_logits)
         for n in reversed(range(last + 1)):
-            fitted, logits = tuple(saved[name][n] for name in _FITTED), cost.logits(n)
-            d_logs = d_logs * np.exp(_log_sigmoid(logits)) if n == last else d_logs
-            d_mass, d_sum_log_std, d_beta = cost.gradients(
-                n, d_logs * np.exp(_log_sigmoid(-logits))
-            )
-            d_sum_log_std, d_betas = d_sum_log_std - (d_logs if n < last else 0), d_betas + d_beta
-            np.divide(0.5 * d_sum_log_std[:, :, None, None], fitted[2], out=d_variances[n])
+            d_mass, d_sum_log_std, d_beta = cost.gradients(n, d_logits)
+            d_betas += d_beta
+            d_log_variance = 0.5 * (d_sum_log_std - d_priors)[:, :, None, None]
+            np.divide(d_log_variance, saved["variance"][n], out=d_variances[n])
             d_variances[n, ..., columns:, :] = 0
+            fitted = tuple(saved[name][n] for name in _FITTED)
             votes.fit_gradient(
                 fitted, d_exponents, (d_mass, d_means[n], d_variances[n]), d_links[n]
             )
             if n:
-                d_exponents = d_links[n]
-                d_activations += scope.softmax_gradient(
-                    couplings[n - 1], d_exponents, saved["activations"]
-                )
-                d_logs = d_exponents.sum(1)
-        d_activations += sum_over_parents(saved["first_couplings"], d_links[0])
+                # In place, the weights' gradient becomes that of the exponents of the pass before.
+                d_exponents, gains = d_links[n], saved["activations"]
+                d_activations += scope.softmax_gradient(couplings[n - 1], d_exponents, gains)
+                d_priors = d_exponents.sum(1)
+                d_logits = d_priors * _sigmoid(-cost.logits(n - 1))
+        d_activations += sum_over_parents(first_couplings, d_links[0])
 
-        per_mass = 1 / (saved["mass"] + MIN_MASS)[:, :, :, None, None]
-        means[:] = saved["mean"]
-        d_means *= per_mass
-        d_variances *= 2 * per_mass
-        np.divide(-1, saved["variance"], out=d_squares)
-        all_couplings = (saved["first_couplings"], couplings)
-        d_children, d_kernel = votes.gradients(all_couplings, d_links[1:], factors)
+        d_children, d_kernel = votes.gradients(
+            (first_couplings, couplings),
+            tuple(saved[name] for name in _FITTED),
+            (d_links[1:], d_means, d_variances),
+        )
         d_children = d_children.reshape(saved["children"].shape)
         return {
             "children": rows.scatter(d_children, operands["children"].shape),
@@ -136,6 +134,25 @@ class EMKernel:
     @property
     def _pose_rows(self) -> int:
         return MATRIX_SIDE if self.geometry.is_matrix else 1
+
+    def _check_fit(self, operands: Mapping[str, Sizes]) -> None:
+        poses, activations, kernel = (operands[x] for x in ("children", "activations", "kernel"))
+        rows = Rows.of(self.geometry, poses)
+        expected = poses[:-1]
+        if not self.geometry.is_matrix:
+            rows.check_fits(poses, kernel)
+            expected = (rows.count, poses[-2])
+        if activations != expected:
+            raise ValueError(
+                f"Poses of shape {poses} need activations of shape {expected}. Received: "
+                f"{activations}."
+            )
+        children, dim = rows.children_shape(*poses[-2:])
+        if self.geometry.is_matrix and (children % kernel[0] or dim != POSE_DIM):
+            raise ValueError(
+                f"The layer was built for {kernel[0]} types of matrix capsule. Received: poses of "
+                f"shape {poses}."
+            )
 
     def _rows_and_scope(self, operands: Mapping[str, Array]) -> tuple[Rows, Rows, Scope]:
         """A convolution of vector capsules gives its activations already cut into rows."""
@@ -208,6 +225,10 @@ class _Cost:
 
 def _mean(x: Array) -> Array:
     return x.mean(1, keepdims=True)
+
+
+def _sigmoid(x: Array) -> Array:
+    return np.asarray(np.exp(_log_sigmoid(x)))
 
 
 def _log_sigmoid(x: Array) -> Array:

@@ -11,6 +11,8 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from keras_capsules._common.types import Array
 from keras_capsules.routing._kernels.buffers import empty, zeroed
 from keras_capsules.routing._kernels.compiler import constants_for, inlined, kernel
@@ -77,16 +79,22 @@ class GaussianVotes:
         )
 
     def gradients(
-        self, couplings: tuple[Array, Array], d_exponents: Array, factors: Array
+        self, couplings: tuple[Array, ...], fitted: tuple[Array, ...], upstream: tuple[Array, ...]
     ) -> tuple[Array, Array]:
-        """Returns those of children and kernel.
+        """Returns those of children and kernel. Arrays have a first axis for the passes.
+
+        The gradient of the votes is the sum over passes of `c a (p + q D) + d_exponents s D`.
 
         Args:
             couplings: Those of the first pass, and those of all others.
-            d_exponents: For all passes but the last.
-            factors: `(4, passes, *mean.shape)`: mean, p, q and r, for which the gradient of the
-                votes is the sum over passes of `c a (p + q D) + d_exponents r D`.
+            fitted: Masses, means and variances.
+            upstream: The gradients of exponents, means and variances. The last two are overwritten.
         """
+        (masses, means, variances), (d_exponents, p, q) = fitted, upstream
+        per_mass = 1 / (masses + MIN_MASS)[:, :, :, None, None]
+        p *= per_mass
+        q *= 2 * per_mass
+        factors = (means, p, q, np.divide(-1, variances, out=empty(*variances.shape)))
         tiles, children, rows, _, _ = self.children.shape
         d_children, gradients = zeroed(*self.children.shape), _gradients(*self._constants)
 
@@ -275,7 +283,7 @@ def _gradients(pose_rows: int, child_quads: int, dim_quads: int) -> Callable[...
         first_couplings: Array,
         later_couplings: Array,
         all_d_exponents: Array,
-        factors: Array,
+        factors: tuple[Array, ...],
         scratch: Array,
         d_children: Array,
         d_kernel: Array,
@@ -291,10 +299,10 @@ def _gradients(pose_rows: int, child_quads: int, dim_quads: int) -> Callable[...
         )
         c, d_exponents = vectors(later_couplings), vectors(all_d_exponents)
         mean, p, q, s = (
-            quads(factors, (pose_rows, dim_quads))[0],
-            quads(factors, (pose_rows, dim_quads))[1],
-            quads(factors, (pose_rows, dim_quads))[2],
-            quads(factors, (pose_rows, dim_quads))[3],
+            quads(factors[0], (pose_rows, dim_quads)),
+            quads(factors[1], (pose_rows, dim_quads)),
+            quads(factors[2], (pose_rows, dim_quads)),
+            quads(factors[3], (pose_rows, dim_quads)),
         )
         passes, (rows, columns) = len(mean), d_votes.shape
         for t in range(*tiles):

@@ -6,10 +6,11 @@ the graph. Whatever saves, converts, compiles, vectorises or differentiates the 
 sees stock ops.
 """
 
+import functools
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -19,76 +20,105 @@ from keras_capsules.routing._kernels.buffers import CACHE_LINE
 from keras_capsules.routing._kernels.interface import Callbacks
 
 _Function = Callable[..., Sequence[Tensor]]
+_Callback = Callable[..., list[Array]]
 
 tf = tensorflow("A fused kernel")
-# The runtime forgets a function once Python does, so each graph keeps its kernels here.
-_registered: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
+@tf.autograph.experimental.do_not_convert
 def run(
     callbacks: Callbacks, stock: _Function, tensors: Sequence[Tensor], *, training: bool
 ) -> Sequence[Tensor]:
     """Returns `stock(*tensors)`."""
-    if not training and not tf.executing_eagerly():
+    if tf.executing_eagerly():
+        forward = stock if _is_in_forward_mode(tensors) else _differentiable(callbacks, stock)
+        return list(forward(*tensors))
+    if not training:
         # Such a graph may well be exported, and is tidier without a custom gradient.
-        return _either(callbacks.predict, stock, tensors)
+        return _in_graph(callbacks.predict, stock, tensors)
+    # TensorFlow never frees a custom gradient, or the graph around it. So that graph is a small
+    # one of its own, which refers to the layer only weakly.
+    _keep_with_graph(stock)
+    return list(_traced(_differentiable(callbacks, weakref.proxy(stock)), tensors)(*tensors))
+
+
+def _is_in_forward_mode(tensors: Sequence[Tensor]) -> bool:
+    """Only forward mode asks for a gradient at once. It also blinds the tape in `_gradients`."""
+    requests = []
+
+    def gradient(upstream: Tensor) -> list[Tensor]:
+        requests.append(upstream)
+        return [tf.zeros_like(each) for each in tensors]
+
+    tf.custom_gradient(lambda *_: (tf.zeros(()), gradient))(*tensors)
+    return bool(requests)
+
+
+def _differentiable(callbacks: Callbacks, stock: _Function) -> _Function:
+    """Returns the forward pass, with the backward pass as its gradient."""
+    count = len(callbacks.names)
 
     def stock_forward(*operands: Tensor) -> list[Tensor]:
+        # Its size must be unknown to the graph, since the kernel does save something.
         nothing_saved = tf.compat.v1.placeholder_with_default(tf.zeros(0), [None])
         return [*stock(*operands), nothing_saved]
 
     def stock_backward(*arguments: Tensor) -> Sequence[Tensor]:
-        return _gradients(stock, arguments[: len(tensors)], arguments[len(tensors) + 1 :])
+        return _gradients(stock, arguments[:count], arguments[count + 1 :])
 
-    was_differentiated = False
+    def forward(*operands: Tensor) -> tuple[Any, _Function]:
+        if tf.executing_eagerly():
+            *outputs, saved = _on_tensors(callbacks.forward, *operands)
+        else:
+            *outputs, saved = _in_graph(callbacks.forward, stock_forward, operands)
 
-    def with_gradient(*operands: Tensor) -> tuple[Any, _Function]:
-        # If a tape saw this call, it would trace a gradient of its own and prevent the swap.
-        *outputs, saved = _either(
-            callbacks.forward, stock_forward, [*map(tf.stop_gradient, operands)]
+        def backward(*upstream: Tensor) -> Sequence[Tensor]:
+            arguments = [*operands, tf.stop_gradient(saved), *map(tf.convert_to_tensor, upstream)]
+            call = _eagerly if tf.executing_eagerly() else _in_graph
+            return call(callbacks.backward, stock_backward, arguments)
+
+        return outputs, backward
+
+    return cast(_Function, tf.custom_gradient(forward))
+
+
+def _eagerly(callback: _Callback, stock: _Function, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Runs `callback`. If a tape asks for its gradient, `stock` gives that."""
+
+    def with_gradient(*tensors: Tensor) -> tuple[Any, _Function]:
+        return _on_tensors(callback, *tensors), lambda *upstream: _gradients(
+            stock, tensors, upstream
         )
 
-        def gradient(*upstream: Tensor) -> Sequence[Tensor]:
-            nonlocal was_differentiated
-            was_differentiated = True
-            arguments = [*operands, saved, *map(tf.convert_to_tensor, upstream)]
-            return _either(callbacks.backward, stock_backward, arguments)
-
-        return outputs, gradient
-
-    outputs = tf.custom_gradient(with_gradient)(*tensors)
-    # Only forward mode asks for the gradient this early, and it would make zeros of it.
-    return stock(*tensors) if was_differentiated else list(outputs)
+    return list(tf.custom_gradient(with_gradient)(*tensors))
 
 
-def _either(
-    callback: Callable[..., list[Array]], stock: _Function, tensors: Sequence[Tensor]
-) -> Sequence[Tensor]:
-    """Runs `callback` where that is possible, and otherwise `stock`, which gives the gradient."""
-
-    def on_tensors(*tensors: Tensor) -> list[Tensor]:
-        # Unlike `numpy()`, a memory view makes no copy.
-        return [*map(_as_tensor, callback(*(np.asarray(memoryview(each)) for each in tensors)))]
-
-    if tf.executing_eagerly():
-
-        def with_gradient(*tensors: Tensor) -> tuple[Any, _Function]:
-            return on_tensors(*tensors), lambda *upstream: _gradients(stock, tensors, upstream)
-
-        return list(tf.custom_gradient(with_gradient)(*tensors))
-
-    specs = [tf.TensorSpec(each.shape, each.dtype) for each in tensors]
+def _in_graph(callback: _Callback, stock: _Function, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Adds a call of `stock` to the graph, and offers `callback` to Grappler in its place."""
     name = {"api_implements": f"keras_capsules_{uuid.uuid4().hex}"}
-    portable = _traced(stock, specs, name)
+    portable = _traced(stock, tensors, name)
+    # TensorFlow never frees this function either, so it must hold no tensor.
+    on_tensors, dtypes = functools.partial(_on_tensors, callback), portable.output_dtypes
     fused = _traced(
-        lambda *tensors: tf.py_function(on_tensors, tensors, portable.output_dtypes),
-        specs,
+        lambda *tensors: tf.py_function(on_tensors, tensors, dtypes),
+        tensors,
         {**name, "api_preferred_device": "CPU"},
     )
     with tf.init_scope():
         fused.add_to_graph()
-    _registered.setdefault(tf.compat.v1.get_default_graph(), []).append(fused)
+    # The runtime forgets a function as soon as Python does.
+    _keep_with_graph(fused)
     return list(portable(*tensors))
+
+
+def _keep_with_graph(value: Any) -> None:
+    graph = tf.compat.v1.get_default_graph()
+    graph._keras_capsules_kept = [*getattr(graph, "_keras_capsules_kept", []), value]
+
+
+def _on_tensors(callback: _Callback, *tensors: Tensor) -> list[Tensor]:
+    # Unlike `numpy()`, a memory view makes no copy.
+    return [*map(_as_tensor, callback(*(np.asarray(memoryview(each)) for each in tensors)))]
 
 
 def _as_tensor(array: Array) -> Tensor:
@@ -98,21 +128,22 @@ def _as_tensor(array: Array) -> Tensor:
     return tf.convert_to_tensor(array)
 
 
-def _traced(function: _Function, specs: list[Any], attributes: dict[str, str]) -> Any:
+def _traced(function: _Function, tensors: Sequence[Tensor], attributes: Any = None) -> Any:
     def routing(*tensors: Tensor) -> list[Tensor]:
         return list(function(*tensors))
 
     compiled = tf.function(routing, autograph=False, experimental_attributes=attributes)
-    return compiled.get_concrete_function(*specs)
+    return compiled.get_concrete_function(*(tf.TensorSpec(x.shape, x.dtype) for x in tensors))
 
 
 def _gradients(
     function: _Function, tensors: Sequence[Tensor], upstream: Sequence[Tensor]
 ) -> list[Tensor]:
     with tf.GradientTape() as tape:
-        tape.watch(tensors)
+        tape.watch(tensors if tf.executing_eagerly() else [])
         # One tensor may serve as two operands, whose gradients must stay apart.
         tensors = [tf.identity(each) for each in tensors]
         outputs = function(*tensors)
-    found = tape.gradient(outputs, tensors, list(upstream), unconnected_gradients="zero")
+    differentiate = tape.gradient if tf.executing_eagerly() else tf.gradients
+    found = differentiate(outputs, tensors, list(upstream), unconnected_gradients="zero")
     return [tf.convert_to_tensor(each) for each in found]

@@ -12,6 +12,7 @@ from keras_capsules.routing._kernels.geometry import Geometry
 from keras_capsules.routing._kernels.simd import LANES, Vector, View, exp, maximum, vectors, zeros
 from keras_capsules.routing._kernels.threads import run_over
 from keras_capsules.routing._kernels.tiles import Range, Rows
+from keras_capsules.routing._votes.softmax_scopes import SoftmaxScope, WholeGrid
 
 _LINK_WORK = 16
 
@@ -30,9 +31,9 @@ class Scope:
 
     @classmethod
     def of(cls, geometry: Geometry, rows: Rows, types: int) -> Self:
-        if geometry.softmax_scope == "grid":
+        if geometry.softmax_scope == WholeGrid.name:
             return cls(Rows(rows.batch, 1, np.zeros((len(rows.sources), 1), np.int64)), types)
-        return cls(rows, types) if geometry.softmax_scope == "windows" else cls()
+        return cls() if geometry.softmax_scope == SoftmaxScope.name else cls(rows, types)
 
     def equal_couplings(self, links_shape: tuple[int, ...]) -> Array:
         """Returns the softmax of zeros, with one parent that stands for all."""

@@ -4,6 +4,7 @@ The division depends only on the sizes and the number of threads, and no two thr
 same value, so every run gives the same result.
 """
 
+import contextlib
 import functools
 import itertools
 import math
@@ -54,9 +55,14 @@ def divide(outer: int, inner: int, work: int) -> list[Part]:
 
 def run(function: Callable[[Part], Any], parts: Sequence[Part]) -> None:
     """Calls `function` on all parts at once, and waits for them."""
-    others = [_pool(os.getpid()).submit(function, each) for each in parts[1:]]
+    others = []
+    # The pool refuses work once the main thread has returned, though other threads may go on.
+    with contextlib.suppress(RuntimeError):
+        for each in parts[:-1]:
+            others.append(_pool(os.getpid()).submit(function, each))
     try:
-        function(parts[0])
+        for each in parts[len(others) :]:
+            function(each)
     finally:
         wait(others)
     for each in others:

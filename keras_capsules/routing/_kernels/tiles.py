@@ -98,6 +98,15 @@ class Rows:
         taps = self.sources.shape[1]
         return (taps * types, dim) if self.taps_are_children else (types, taps * dim)
 
+    def check_fits(self, shape: Sizes, kernel: Sizes) -> None:
+        """Kernels check no index, and a graph may not have known these sizes when it was traced."""
+        children, child_dim = self.children_shape(*shape[-2:])
+        if kernel[:-3] not in ((), (children,)) or child_dim != kernel[-2]:
+            raise ValueError(
+                f"The layer was built for {kernel[0] if len(kernel) == 4 else 'any number of'} "
+                f"input capsules of {kernel[-2]} components. Received: {children} of {child_dim}."
+            )
+
     def gather(self, x: Array, out: Array | None = None) -> Array:
         """Turns `(batch, *grid, types, dim)` into `(tiles, children, components, LANES)`.
 

@@ -106,7 +106,10 @@ class VectorVotes:
 
 
 class SharedVotes:
-    """Sweeps over the children themselves, so that each parent transforms only one vector."""
+    """Sweeps over the children themselves, so that each parent transforms only one vector.
+
+    A vote's agreement with a pose is the child's with `kernel @ pose`, the parent's ideal child.
+    """
 
     def __init__(self, children: Array, kernel: Array) -> None:
         self._children = children

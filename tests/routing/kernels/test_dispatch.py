@@ -1,5 +1,7 @@
 """When the kernels run, on any backend, and what happens where they cannot."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import keras
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import pytest
 import keras_capsules as kc
 from keras_capsules._common.forms import use_form
 from keras_capsules.routing import DynamicRouting, EMRouting, RoutingResult
+from keras_capsules.routing._kernels import threads
 from tests.routing.kernels.cases import assert_alike, new_case, step, stock_ops
 from tests.support import random_capsules, slow, to_numpy
 
@@ -81,6 +84,14 @@ def test_a_subclass_keeps_its_own_algorithm(base, rng):
 
     layer = kc.CapsuleLayer(3, 4, routing=Silent())
     assert not to_numpy(layer(random_capsules(rng, (2, 5, 4)), training=True)).any()
+
+
+def test_work_goes_on_after_python_has_shut_its_thread_pools_down(monkeypatch):
+    closed = ThreadPoolExecutor()
+    closed.shutdown()
+    monkeypatch.setattr(threads, "_pool", lambda process: closed)
+    threads.run((done := []).append, ["a", "b", "c"])
+    assert done == ["a", "b", "c"]
 
 
 def test_the_switch_refuses_other_values(rng, monkeypatch):

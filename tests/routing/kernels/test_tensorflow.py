@@ -1,9 +1,13 @@
 """Whatever saves, converts, compiles or differentiates a TensorFlow graph gets stock ops."""
 
+import gc
+import weakref
+
 import keras
 import numpy as np
 import pytest
 
+import keras_capsules as kc
 from keras_capsules.routing._kernels import threads
 from tests.routing.kernels.cases import assert_alike, new_case, step, stock_ops
 from tests.routing.kernels.test_dispatch import new_model, trained
@@ -41,6 +45,10 @@ def second_derivative(function, x):
 def forward_mode(function, x):
     with tf.autodiff.ForwardAccumulator(x, tf.cos(x)) as accumulator:
         return accumulator.jvp(function(x))
+
+
+def forward_mode_around_a_graph(function, x):
+    return forward_mode(tf.function(function, autograph=False), x)
 
 
 def jacobian(function, x):
@@ -82,7 +90,10 @@ def compiled(function, x):
         second_derivative,
         forward_mode,
         inner_function,
-        *map(slow, [compiled, jacobian, vectorized, in_a_loop, recomputed]),
+        *map(
+            slow,
+            [forward_mode_around_a_graph, compiled, jacobian, vectorized, in_a_loop, recomputed],
+        ),
     ],
 )
 def test_transformations(transform, name, in_graph, rng):
@@ -159,6 +170,39 @@ def test_only_the_forward_pass_compiled(rng, calls):
     _, function, x = as_function("dense", rng)
     found = gradient(tf.function(function, jit_compile=True, autograph=False), x)
     assert_alike(found, gradient(function, x))
+
+
+@pytest.mark.parametrize("batch", [1, 9])
+@pytest.mark.parametrize("children", [1, 68, 134])
+@pytest.mark.parametrize("routing", ["dynamic", "em"])
+def test_a_wrong_number_of_children_fails_when_the_graph_runs(routing, children, batch):
+    layer = kc.CapsuleLayer(3, 5, routing=routing)
+    layer.build((None, 67, 3))
+    graph = tf.function(lambda x: layer(x), [tf.TensorSpec([None, None, 3])], autograph=False)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=f"built for 67 .* {children} of 3"):
+        graph(tf.ones((batch, children, 3)))
+
+
+def test_activations_on_another_grid_fail_when_the_graph_runs(rng):
+    layer, x = new_case("windows", rng)
+    specs = {name: tf.TensorSpec([None] * 3 + [*each.shape[3:]]) for name, each in x.items()}
+    graph = tf.function(lambda x: layer(x), [specs], autograph=False)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="need activations of shape"):
+        graph({**x, "activation": np.tile(x["activation"], (20, 1, 1, 1))})
+
+
+@pytest.mark.parametrize("name", ["dense", "conv", "windows"])
+def test_a_traced_training_step_is_freed_with_its_layer(name, rng):
+    def trace():
+        layer, function, x = as_function(name, rng)
+        step = tf.function(lambda x: gradient(function, x), autograph=False)
+        step(x)
+        return weakref.ref(layer), weakref.ref(step.get_concrete_function(x).graph)
+
+    references = trace()
+    for _ in range(3):
+        gc.collect()
+    assert [each() for each in references] == [None, None]
 
 
 def test_float64_takes_stock_ops(rng, calls):
