@@ -205,7 +205,7 @@ def test_integer_tflite(case, quantization, tmp_path):
     is_sensitive = any(map(needs_high_precision, all_layers(model)))
     # In int8, a few samples jump: where two lengths tie, or the votes for a rotation cancel.
     jumps = {"CapsuleMask-independent": 0.03, "GroupCapsuleLayer-product": 0.06}
-    int8_bound = jumps.get(case.name, 0.05 if is_sensitive else 0.02)
+    int8_bound = jumps.get(case.id, 0.05 if is_sensitive else 0.02)
     assert report.mean_error < (int8_bound if quantization == "int8" else 0.02)
     assert not report.float_ops
 

@@ -77,7 +77,9 @@ def op_version(op: Op) -> int:
     x = op.inputs[{"FILL": 1, "SPLIT": 1, "TRANSPOSE_CONV": 2}.get(op.name, 0)]
     by_type = dict(zip(("int8", "int16"), _BY_TYPE.get(op.name, (1, 1)), strict=True))
     by_rank = _HIGH_RANK.get(op.name, 1) if len(x.shape) > 4 else 1
-    return max(op.version, by_type.get(x.dtype, 1), by_rank, _by_options(op))
+    # The converter gives all slices the version for booleans if one needs it, and that one may go.
+    is_inherited = (op.name, op.version) == ("STRIDED_SLICE", 3) and x.dtype != "bool"
+    return max(1 if is_inherited else op.version, by_type.get(x.dtype, 1), by_rank, _by_options(op))
 
 
 def min_runtime_version(ops: Iterable[Op]) -> str:
