@@ -224,7 +224,7 @@ class _Cost:
 
 
 def _mean(x: Array) -> Array:
-    return x.mean(1, keepdims=True)
+    return np.asarray(x.mean(1, keepdims=True))
 
 
 def _sigmoid(x: Array) -> Array:

@@ -25,7 +25,7 @@ _Callback = Callable[..., list[Array]]
 tf = tensorflow("A fused kernel")
 
 
-@tf.autograph.experimental.do_not_convert
+@tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
 def run(
     callbacks: Callbacks, stock: _Function, tensors: Sequence[Tensor], *, training: bool
 ) -> Sequence[Tensor]:

@@ -65,8 +65,8 @@ def run(function: Callable[[Part], Any], parts: Sequence[Part]) -> None:
             function(each)
     finally:
         wait(others)
-    for each in others:
-        each.result()
+    for future in others:
+        future.result()
 
 
 def run_over(count: int, work: int, function: Callable[..., None], *arguments: Any) -> None:
