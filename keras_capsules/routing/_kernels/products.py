@@ -68,13 +68,19 @@ def add_child_gradient(start: Vector, d_vote: View, matrix: View, k: int) -> Vec
 def add_matrix_gradient(d_matrix: View, rows: int, children: View, d_votes: View, k: int) -> None:
     """Adds one quad of the rows of `children[:rows].T @ d_votes[:rows]`, summed over the lanes."""
     for column in range(d_votes.shape[1]):
-        d_block = zeros(16)
-        for row in range(rows):
-            d_vote = d_votes[row, column]
-            a, b, c, d = split(children[row, k])
-            d_block += join(a * d_vote, b * d_vote, c * d_vote, d * d_vote)
-        first, second, third, fourth = split(d_block)
-        d_matrix[QUAD * k, column] += sum_lanes(first)
-        d_matrix[QUAD * k + 1, column] += sum_lanes(second)
-        d_matrix[QUAD * k + 2, column] += sum_lanes(third)
-        d_matrix[QUAD * k + 3, column] += sum_lanes(fourth)
+        # The sixteen sums of a whole block would not fit in the registers of AVX2.
+        _add_half_block(d_matrix, rows, children, d_votes, k, column, 0)
+        _add_half_block(d_matrix, rows, children, d_votes, k, column, 2)
+
+
+@inlined
+def _add_half_block(
+    d_matrix: View, rows: int, children: View, d_votes: View, k: int, column: int, at: int
+) -> None:
+    first, second = zeros(4), zeros(4)
+    for row in range(rows):
+        child, d_vote = split(children[row, k]), d_votes[row, column]
+        first += child[at] * d_vote
+        second += child[at + 1] * d_vote
+    d_matrix[QUAD * k + at, column] += sum_lanes(first)
+    d_matrix[QUAD * k + at + 1, column] += sum_lanes(second)

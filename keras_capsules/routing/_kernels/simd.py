@@ -158,14 +158,12 @@ def zeros(_: Any, count: Any) -> Any:
 
 @intrinsic
 def split(_: Any, x: Any) -> Any:
-    """Cuts a quad, or four quads, into a tuple of four."""
-    size = x.count // QUAD
-    result = types.UniTuple(Vectors(size, x.lanes), QUAD)
+    """Cuts a quad into a tuple of its four vectors."""
+    result = types.UniTuple(Vectors(1, x.lanes), QUAD)
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
         parts = _unpacked(context, builder, values[0], x, x)
-        quarters = [_packed(builder, parts[at : at + size]) for at in range(0, x.count, size)]
-        return context.make_tuple(builder, result, quarters)
+        return context.make_tuple(builder, result, [_packed(builder, [each]) for each in parts])
 
     return result(x), generate
 
@@ -175,11 +173,9 @@ def join(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
     """Undoes `split`."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        return _packed(
-            builder, [x for one in values for x in _unpacked(context, builder, one, a, a)]
-        )
+        return _packed(builder, [builder.extract_value(each, 0) for each in values])
 
-    return Vectors(QUAD * a.count, a.lanes)(a, b, c, d), generate
+    return Vectors(QUAD, a.lanes)(a, b, c, d), generate
 
 
 @intrinsic
