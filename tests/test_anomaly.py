@@ -68,6 +68,9 @@ def test_the_threshold_keeps_its_false_alarm_rate_on_new_data(rng):
     assert scorer.fit_threshold(np.arange(1, 20)[:, None] * [1.0, 0]) == 19
 
 
+# This untrained model's scores vary so little that int8 is off by a tenth of their spread, which
+# is just where the warning starts. The test bounds the error itself.
+@pytest.mark.filterwarnings("ignore:The TFLite file has poor agreement")
 @pytest.mark.parametrize("quantization", [slow(None), "int8", slow("int16x8")])
 @pytest.mark.parametrize("method", METHODS)
 def test_a_scorer_saves_and_exports_with_its_threshold(tmp_path, rng, method, quantization):

@@ -70,5 +70,6 @@ def test_docstrings():
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "export/README.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
+    prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [each for each in targets if not (page.parent / each).exists()] == []
