@@ -222,7 +222,8 @@ def test_tflite(case, tmp_path):
     model, x = case.model(), case.sample(5)
     report = kc.export.to_tflite(model, tmp_path / "model.tflite", verification_data=x)
     assert report.max_error < ROUNDING
-    assert report.mean_error < 1e-6
+    # The fused kernels add in another order than the file does.
+    assert report.mean_error < 2e-6
     names = [
         each.name if isinstance(case.new(), keras.Model) else f"input_{index}"
         for index, each in enumerate(model.inputs)
