@@ -63,7 +63,9 @@ def test_page(page):
 @only_on("tensorflow")
 def test_docstrings():
     names = {"kc": kc, "keras": keras, "np": np}
-    results = [doctest.testmod(importlib.import_module(name), globs=names) for name in MODULES]
+    # That module needs JAX, which this environment need not have.
+    modules = [importlib.import_module(name) for name in MODULES if not name.endswith(".on_jax")]
+    results = [doctest.testmod(module, globs=names) for module in modules]
     assert sum(each.failed for each in results) == 0
     assert sum(each.attempted for each in results) > 20
 
