@@ -1,6 +1,7 @@
 """What differs between Keras's backends, or lies outside `keras.ops`."""
 
 import importlib.util
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -51,6 +52,24 @@ def to_numpy(values: Any) -> Any:
     return keras.tree.map_structure(
         lambda each: keras.ops.convert_to_numpy(each) if keras.ops.is_tensor(each) else each, values
     )
+
+
+def gradient(function: Callable[[Tensor], Tensor], x: Any) -> Any:
+    """Returns the gradient of a scalar function at an array, as an array."""
+    x = ops.convert_to_tensor(x)
+    if keras.backend.backend() == "jax":
+        import jax
+
+        return to_numpy(jax.grad(function)(x))
+    if keras.backend.backend() == "torch":
+        import torch
+
+        with torch.enable_grad():
+            return to_numpy(torch.autograd.grad(function(x.requires_grad_()), x)[0])
+    with tensorflow("A gradient").GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(x)
+        y = function(x)
+    return to_numpy(tape.gradient(y, x))
 
 
 def fail_in_graph_unless(valid: Tensor, rule: str) -> Tensor:

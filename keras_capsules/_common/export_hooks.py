@@ -15,7 +15,7 @@ class OutputInfo:
         kind: `"class_scores"` has a score for each class on the last axis, `"mask"` a probability
             for each pixel, and `"anomaly_score"` one number for each sample.
         class_names: In the order of the scores.
-        threshold: The score above which a sample is an anomaly.
+        threshold: The score above which a sample is an anomaly, or one of its classes is present.
     """
 
     kind: Literal["class_scores", "mask", "anomaly_score", "unknown"] = "unknown"

@@ -1,8 +1,10 @@
-"""The classes that a `.keras` file may name."""
+"""`.keras` files, and the classes that they may name."""
 
 import contextlib
 import inspect
+import zipfile
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import keras
@@ -16,6 +18,19 @@ def saveable(cls: _Class) -> _Class:
     """Lets Keras load `cls` by name once this package is imported."""
     keras.saving.register_keras_serializable("keras_capsules")(cls)
     return cls
+
+
+def load_model(path: Path) -> keras.Model:
+    try:
+        if not zipfile.is_zipfile(path):
+            raise ValueError("it is no zip archive")
+        return keras.saving.load_model(path, compile=False)
+    except Exception as error:  # Keras passes on whatever zipfile, json and h5py raise.
+        reason = str(error).strip().partition("\n")[0][:300]
+        raise ValueError(
+            f"'{path}' is not a complete .keras file that loads here ({reason}). Save it again "
+            "with `model.save`. If it has layers of your own, use it from Python."
+        ) from error
 
 
 def constructor_config(owner: object, **overrides: Any) -> Config:

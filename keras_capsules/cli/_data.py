@@ -8,6 +8,7 @@ import numpy as np
 
 from keras_capsules._common.types import Array
 from keras_capsules.datasets import Dataset
+from keras_capsules.datasets._images.file_index import comparable
 from keras_capsules.datasets._images.image_files import in_eight_bits
 
 _CALIBRATION_SAMPLES = 200
@@ -30,9 +31,9 @@ def calibration_sample(count: int, seed: int = 0) -> Array:
     return np.random.default_rng(seed).permutation(count)[:_CALIBRATION_SAMPLES]
 
 
-def verification_sample(shape: Sequence[int]) -> Array:
+def verification_sample(shape: Sequence[int], max_values: int = _MAX_VERIFIED_VALUES) -> Array:
     """Returns rows of an array of this shape, drawn at random. Large images get fewer."""
-    fitting = max(_CALIBRATION_SAMPLES, _MAX_VERIFIED_VALUES // max(1, math.prod(shape[1:])))
+    fitting = max(_CALIBRATION_SAMPLES, max_values // max(1, math.prod(shape[1:])))
     # The seed differs from calibration's, so that data with a single split gives other rows.
     rows = np.random.default_rng(1).permutation(shape[0])
     return rows[: min(fitting, _VERIFICATION_SAMPLES)]
@@ -46,6 +47,10 @@ def score_numbers(given: Sequence[str], names: Sequence[str], *, has_names: bool
     """
     if set(given) <= set(names):
         return np.array([names.index(each) for each in given])
+    # A table may say 16 or Cat for the folder 00016 or cat.
+    alike = {comparable(each): number for number, each in enumerate(names)}
+    if has_names and len(alike) == len(names) and all(comparable(x) in alike for x in given):
+        return np.array([alike[comparable(each)] for each in given])
     is_numbered = tuple(given) == tuple(map(str, range(len(names)))) and not set(given) & set(names)
     if is_numbered or (not has_names and len(given) == len(names)):
         return np.arange(len(names))

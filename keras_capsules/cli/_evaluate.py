@@ -10,10 +10,15 @@ import numpy as np
 from keras_capsules._common.text import printable
 from keras_capsules._common.types import Array
 from keras_capsules.cli._data import checksum, score_numbers, verification_sample
+from keras_capsules.cli._report import as_figure, in_words
 from keras_capsules.cli._saved import SavedModel, results_beside
 from keras_capsules.cli._tables import print_csv, print_json, print_table
+from keras_capsules.cli._tasks.anomaly import ANOMALY
+from keras_capsules.cli._tasks.classification import CLASSIFICATION
+from keras_capsules.cli._tasks.multi_label import MULTI_LABEL
+from keras_capsules.cli._tasks.task import Scored, Task
 from keras_capsules.datasets import Dataset
-from keras_capsules.datasets._images.load import read_source
+from keras_capsules.datasets._images.file_index import comparable
 from keras_capsules.datasets._images.source import Labelled, Source
 from keras_capsules.export._verification.decisions import Decision
 from keras_capsules.export._verification.labels import Labels
@@ -22,46 +27,45 @@ from keras_capsules.plots._scores import confusion_counts
 
 def evaluate(arguments: argparse.Namespace) -> None:
     model = SavedModel(arguments)
-    if model.is_scorer:
-        raise ValueError(f"'{model.path}' scores anomalies, and has no classes. Use `predict`.")
-    source = read_source(arguments.data, model.format)
-    numbers = _model_numbers(source, model)
-    split, parts = _chosen(source, arguments.split, results_beside(model.path))
-    labels = np.concatenate([numbers[y] for _, y in parts])
+    has_threshold, run = model.threshold is not None, results_beside(model.path)
+    task = ANOMALY if model.is_scorer else MULTI_LABEL if has_threshold else CLASSIFICATION
+    if arguments.normal and task is not ANOMALY:
+        raise ValueError(f"--normal needs an anomaly scorer, and '{model.path}' is a classifier.")
+    source = task.read(arguments, model.format)
+    numbers = np.arange(len(source.class_names)) if task is ANOMALY else _numbers(source, model)
+    data = None if arguments.split == "all" else _as_split_by(run, task, source)
+    split, parts = _chosen(source, arguments.split, data)
     scores = [model.scores(x) for x, _ in parts]
-    predicted = np.concatenate(scores).argmax(1)
-    takes_datas_names = not model.has_names and len(numbers) == len(model.class_names)
-    names = source.class_names if takes_datas_names else model.class_names
-    _warn_of_misfit(model, parts[0][0], scores[0], numbers[parts[0][1]], names)
-    counts = confusion_counts(labels, predicted, len(model.class_names))
-    accuracy, classes = float(np.mean(labels == predicted)), class_rows(counts, model.class_names)
+    labels = np.concatenate([_in_models_order(y, numbers, model) for _, y in parts])
+    names = source.class_names if task is ANOMALY else model.class_names
+    scored = Scored(labels, np.concatenate(scores), names, model.threshold)
+    measures, classes, extras = task.measure(scored), task.class_rows(scored), {}
+    if task is CLASSIFICATION:
+        takes_datas_names = not model.has_names and len(numbers) == len(names)
+        shown = source.class_names if takes_datas_names else names
+        _warn_of_misfit(model, parts[0][0], scores[0], numbers[parts[0][1]], shown)
+        extras = {"confusion": confusion_counts(labels, scored.answers, len(names)).tolist()}
 
     if arguments.format == "json":
-        summary = {"split": split, "images": len(labels), "accuracy": accuracy}
-        print_json({**summary, "classes": classes, "confusion": counts.tolist()})
+        print_json(
+            {"split": split, "images": len(labels), **measures, "classes": classes, **extras}
+        )
     elif arguments.format == "csv":
         print_csv(classes)
     else:
         print_table(classes)
         which = f"all {len(labels):,}" if split == "all" else f"the {len(labels):,} {split}"
-        print(printable(f"Accuracy {accuracy:.2%} on {which} images of {source.origin}"))
+        figures = ", ".join(f"{in_words(x)} {as_figure(x, measures[x])}" for x in measures)
+        figures = figures[:1].upper() + figures[1:] or "No threshold and no defects to judge by"
+        print(printable(f"{figures} on {which} images of {source.origin}"))
 
 
-def class_rows(counts: Array, class_names: tuple[str, ...]) -> list[dict[str, Any]]:
-    def share(part: int, whole: int) -> float | None:
-        return round(part / whole, 4) if whole else None
-
-    sums = (each.tolist() for each in (counts.diagonal(), counts.sum(1), counts.sum(0)))
-    return [
-        {
-            "class": name,
-            "images": true,
-            "right": right,
-            "recall": share(right, true),
-            "precision": share(right, predicted),
-        }
-        for name, right, true, predicted in zip(class_names, *sums, strict=True)
-    ]
+def _in_models_order(y: Array, numbers: Array, model: SavedModel) -> Array:
+    """Returns class numbers, or multi-hot rows for a model of several labels."""
+    if model.is_scorer or model.threshold is None:
+        return np.asarray(numbers[y])
+    rows = np.eye(len(model.class_names), dtype="float32")[numbers]
+    return np.asarray(rows[y] if y.ndim == 1 else y @ rows)
 
 
 def _warn_of_misfit(
@@ -74,21 +78,27 @@ def _warn_of_misfit(
         warnings.warn(misfit, stacklevel=1)
 
 
-def _model_numbers(source: Source, model: SavedModel) -> Array:
+def _numbers(source: Source, model: SavedModel) -> Array:
+    """Returns the model's number for each class of the data."""
+    if source.is_multi_label and model.threshold is None:
+        raise ValueError(
+            f"--labels gives some images several classes, and '{model.path}' names one. Keep one "
+            "label for each image, or train on these labels."
+        )
     known, given = model.class_names, source.class_names
     if (numbers := score_numbers(given, known, has_names=model.has_names)) is not None:
         return numbers
+    unknown = [each for each in given if comparable(each) not in set(map(comparable, known))]
     raise ValueError(
-        f"'{source.origin}' has the classes {[each for each in given if each not in known][:10]}, "
-        f"which the model lacks. It has {list(known[:20])}. Rename them, or rename the model's "
-        "with --class-names."
+        f"'{source.origin}' has the classes {source.described(unknown or given)}, which the model "
+        f"lacks. It has {list(known[:20])}. Rename them, or rename the model's with --class-names."
     )
 
 
-def _chosen(source: Source, split: str | None, run: dict[str, Any]) -> tuple[str, list[Labelled]]:
+def _chosen(source: Source, split: str | None, data: Dataset | None) -> tuple[str, list[Labelled]]:
     """Returns the split to evaluate, and prefers one that training has not seen."""
     splits = dict(source.splits)
-    if split != "all" and (data := _as_split_by(run, source)):
+    if data:
         splits = {"train": (data.x_train, data.y_train), "test": (data.x_test, data.y_test)}
         splits |= {} if data.x_val is None else {"val": (data.x_val, data.y_val)}
         splits |= {name: each for name, each in source.splits.items() if name != "train"}
@@ -109,11 +119,11 @@ def _chosen(source: Source, split: str | None, run: dict[str, Any]) -> tuple[str
     return split, [splits[split]]
 
 
-def _as_split_by(run: dict[str, Any], source: Source) -> Dataset | None:
+def _as_split_by(run: dict[str, Any], task: Task, source: Source) -> Dataset | None:
     """Returns the run's own splits, if this is the data that it was trained on."""
     # If this is not the run's data, it may be too small to split.
     with contextlib.suppress(KeyError, TypeError, ValueError):
-        data = source.as_dataset(run["seed"], run["validation_split"])
+        data = task.split(source, run)
         if checksum(data) == run["data_checksum"]:
             return data
     return None

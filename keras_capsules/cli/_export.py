@@ -8,12 +8,12 @@ from typing import Any
 
 from keras_capsules._common.backend import NO_TENSORFLOW, has_tensorflow
 from keras_capsules._common.files import replacing
+from keras_capsules._common.saving import load_model
 from keras_capsules.cli._export_data import from_data
 from keras_capsules.cli._run_folder import KERAS_FILE
 from keras_capsules.cli._saved import (
     PIXEL_SCALE,
     class_names_of,
-    load_model,
     model_file,
     results_beside,
 )
@@ -25,7 +25,9 @@ def export(arguments: argparse.Namespace) -> None:
     source = model_file(arguments.model)
     if not has_tensorflow():
         raise ExportError(NO_TENSORFLOW)
-    output = (arguments.output or source.with_suffix(".tflite")).expanduser()
+    # The model of an unfinished run lies in its backup, which will be deleted.
+    beside = arguments.model / KERAS_FILE if arguments.model.expanduser().is_dir() else source
+    output = (arguments.output or beside.with_suffix(".tflite")).expanduser()
     compiled = arguments.target and compiled_path(output, arguments.target)
     for path in filter(None, (output, compiled, arguments.c_header)):
         if path.expanduser().resolve() == source.resolve():
@@ -61,7 +63,7 @@ def _converted(source: Path, output: Path, arguments: argparse.Namespace) -> Exp
     if names := class_names_of(model, source):
         known["class_names"] = names
     known |= given
-    options = from_data(arguments.data, model, known) | known
+    options = from_data(arguments, model, known) | known
     if options.get("input_offset") and "input_scale" not in options:
         warnings.warn("--input-offset without --input-scale stores a scale of 1.", stacklevel=1)
     return to_tflite(

@@ -1,5 +1,6 @@
 """What `keras-capsules export` takes from --data: samples, labels, and facts to store."""
 
+import argparse
 import math
 import warnings
 from collections.abc import Sequence
@@ -12,13 +13,15 @@ import numpy as np
 
 from keras_capsules._common.labels import checked_names
 from keras_capsules._common.types import Array
+from keras_capsules.anomaly import Scorer
 from keras_capsules.cli._data import calibration_sample, score_numbers, verification_sample
 from keras_capsules.cli._saved import (
     PIXEL_SCALE,
     all_scores,
     image_format,
 )
-from keras_capsules.datasets._images.load import read_source
+from keras_capsules.cli._tasks.anomaly import read_unlabelled
+from keras_capsules.cli._tasks.classification import read
 from keras_capsules.datasets._images.npz import Archive
 from keras_capsules.datasets._images.source import Source
 from keras_capsules.export._verification.labels import Labels
@@ -29,9 +32,11 @@ def _is_array_file(name: str) -> bool:
     return path.suffix.lower() in (".npy", ".npz") and path.is_file()
 
 
-def from_data(name: str | None, model: keras.Model, known: dict[str, Any]) -> dict[str, Any]:
+def from_data(
+    arguments: argparse.Namespace, model: keras.Model, known: dict[str, Any]
+) -> dict[str, Any]:
     """Returns arguments of `to_tflite`. `known` has those that the user or the run has stated."""
-    if name is None:
+    if (name := arguments.data) is None:
         return {}
     form = image_format(model)
     if _is_array_file(name):
@@ -39,7 +44,8 @@ def from_data(name: str | None, model: keras.Model, known: dict[str, Any]) -> di
         # If the model takes one image and the file has several arrays, they are images and labels.
         if len(archive.shapes) == 1 or form.channels is None:
             return _from_arrays(archive)
-    source = read_source(name, form)
+    unlabelled = read_unlabelled(arguments, form) if isinstance(model, Scorer) else None
+    source = unlabelled or read(arguments, form)
     (train, _), (test, classes) = (
         next(source.splits[each] for each in order if each in source.splits)
         for order in (("train", "val", "test"), ("test", "val", "train"))
@@ -65,6 +71,8 @@ def _label_numbers(source: Source, model: keras.Model, names: Sequence[str] | No
     """Returns the label for each class of the data, or None if the model does not score those."""
     shape, given = getattr(model, "output_shape", None), source.class_names
     if not isinstance(shape, tuple) or len(shape) != 2:
+        return None
+    if source.is_multi_label or getattr(model, "threshold", None) is not None:
         return None
     if shape[1] == 1:
         return np.arange(2) if len(given) == 2 else None

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_capsules._common.types import Array
+from keras_capsules.cli._heat_maps import HeatMapWriter
 from keras_capsules.cli._saved import SavedModel
 from keras_capsules.cli._tables import print_csv, print_json, print_table
 from keras_capsules.datasets._images.arrays import as_images, white_level
@@ -23,6 +24,7 @@ from keras_capsules.datasets._images.pixels import Format
 from keras_capsules.datasets._walk import files
 
 _FILES_AT_ONCE = 32
+_UNSURE = "unsure"
 
 
 def predict(arguments: argparse.Namespace) -> None:
@@ -31,16 +33,19 @@ def predict(arguments: argparse.Namespace) -> None:
     if missing := [each for each in paths if not each.exists()]:
         raise FileNotFoundError(f"No file or folder '{missing[0]}' exists.")
     model, rows = SavedModel(arguments), []
+    _check_flags(arguments, model)
     problems: list[str] = []
+    heat_maps = arguments.heat_maps and HeatMapWriter(arguments.heat_maps, model)
     for names, images in _batches(paths, model.format, problems):
-        scores = model.scores(images)
-        rows += [_row(*pair, model) for pair in zip(names, scores, strict=True)]
+        for name, image, scores in zip(names, images, model.scores(images), strict=True):
+            rows.append({"file": name, **_answer(scores, model, arguments)})
+            if heat_maps:
+                rows[-1]["heat_map"] = str(heat_maps.write(name, image))
 
     if rows and arguments.format == "json":
         print_json(rows)
     elif rows:
-        show = print_csv if arguments.format == "csv" else print_table
-        show([{key: row[key] for key in row if key != "scores"} for row in rows])
+        (print_csv if arguments.format == "csv" else print_table)([_flat(each) for each in rows])
     if problems:
         heading = [f"{len(problems)} files were left out."] if len(problems) > 1 else []
         raise ValueError("\n".join(heading + problems))
@@ -48,14 +53,42 @@ def predict(arguments: argparse.Namespace) -> None:
         raise ValueError(f"'{paths[0]}' holds no images.")
 
 
-def _row(name: str, scores: Array, model: SavedModel) -> dict[str, Any]:
+def _check_flags(arguments: argparse.Namespace, model: SavedModel) -> None:
+    for flag, value in {"--top": arguments.top, "--min-score": arguments.min_score}.items():
+        if value is not None and model.is_scorer:
+            raise ValueError(f"{flag} needs a classifier, and '{model.path}' scores anomalies.")
+
+
+def _answer(scores: Array, model: SavedModel, arguments: argparse.Namespace) -> dict[str, Any]:
     if model.is_scorer:
         verdict = {} if model.threshold is None else {"anomaly": bool(scores > model.threshold)}
-        return {"file": name, "score": round(float(scores), 4), **verdict}
-    class_names = model.class_names
-    rounded, best = [round(each, 4) for each in scores.tolist()], scores.argmax()
-    by_class = dict(zip(class_names, rounded, strict=True))
-    return {"file": name, "class": class_names[best], "score": rounded[best], "scores": by_class}
+        return {"score": round(float(scores), 4), **verdict}
+    names, least = model.class_names, arguments.min_score
+    rounded, order = [round(x, 4) for x in scores.tolist()], np.argsort(-scores, kind="stable")
+    answer: dict[str, Any]
+    if model.threshold is not None:
+        is_present = scores > model.threshold if least is None else scores >= least
+        answer = {"classes": [names[each] for each in order if is_present[each]]}
+    else:
+        is_unsure = least is not None and bool(scores[order[0]] < least)
+        answer = {"class": _UNSURE if is_unsure else names[order[0]], "score": rounded[order[0]]}
+        # This tells the answer apart from a class that happens to be called "unsure".
+        answer |= {} if least is None else {_UNSURE: is_unsure}
+    if arguments.top:
+        answer["top"] = [{"class": names[x], "score": rounded[x]} for x in order[: arguments.top]]
+    return {**answer, "scores": dict(zip(names, rounded, strict=True))}
+
+
+def _flat(row: dict[str, Any]) -> dict[str, Any]:
+    """Returns the columns of a table."""
+    columns = {key: x for key, x in row.items() if key not in ("scores", "top", _UNSURE)}
+    if "classes" in row:
+        columns["classes"] = "|".join(row["classes"])
+    # The best class has its columns already, unless they may say "unsure".
+    first = 2 if "class" in row and _UNSURE not in row else 1
+    for rank, each in enumerate(row.get("top", ())[first - 1 :], first):
+        columns |= {f"{key}_{rank}": value for key, value in each.items()}
+    return columns
 
 
 def _batches(

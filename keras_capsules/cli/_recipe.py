@@ -1,29 +1,45 @@
-"""How `keras-capsules train` trains. Chosen for `compact_capsnet` on validation splits."""
+"""How `keras-capsules train` trains. The recipes were chosen on validation splits."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import keras
 import numpy as np
 
-from keras_capsules import datasets, models
 from keras_capsules._common.arguments import invalid
 from keras_capsules.optimizers import ConvMuon
 
-WITHOUT_CAPSULES = "compact_cnn"
+QUICK, PHOTOS = "quick", "photos"
+DEFAULT_MODEL, WITHOUT_CAPSULES = "compact_capsnet", "compact_cnn"
+LINEAR_HEAD = "backbone_linear"
+# What each value of --model comes to on a backbone.
+HEADS = {DEFAULT_MODEL: "backbone_capsnet", WITHOUT_CAPSULES: LINEAR_HEAD}
+ANOMALY_HEADS = {DEFAULT_MODEL: "feature_autoencoder"}
+WITHOUT_DECODER = (WITHOUT_CAPSULES, *HEADS.values(), *ANOMALY_HEADS.values())
+USUAL_BACKBONE = "hf://timm/resnet18.a1_in1k"
+FEW_PHOTOS = 5000
 
 _WEIGHT_DECAY = 0.1
 _WARMUP_SHARE = 0.1
-# Small data sets get extra epochs, until they reach about this many steps.
-_MIN_STEPS = 312
 _STEPS_FOR_GOOD_STATISTICS = 150
 _BATCHES_FOR_STATISTICS = 40
+_MAX_PIXELS_FOR_STATISTICS = 2**19
+# Fewer validation images would choose an epoch by chance, and more are better spent on training.
+_MIN_VALIDATION, _MAX_VALIDATION = 10, 2500
+_USUAL_VALIDATION_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """The settings for one model that flags leave open."""
+    """The settings for one model that flags leave open.
+
+    Attributes:
+        min_steps: Small data sets get extra epochs, until they reach about this many steps.
+        clipnorm: Of all gradients together.
+        validation_split: Above 0, duplicates stay together and the best epoch's weights are kept.
+        for_few_photos: The fields that differ for fewer than `FEW_PHOTOS` training images.
+    """
 
     peak_learning_rate: float
     model_options: Mapping[str, Any]
@@ -32,10 +48,23 @@ class Recipe:
     batch_size: int = 64
     augment: tuple[str, ...] = ()
     images_to_see: int = 420_000
+    min_steps: int = 312
+    clipnorm: float | None = None
+    validation_split: float = 0.0
+    for_few_photos: Mapping[str, Any] = field(default_factory=dict)
+
+    def suited_to(self, num_images: int) -> Self:
+        return replace(self, **self.for_few_photos) if num_images < FEW_PHOTOS else self
 
     def epochs(self, num_images: int) -> int:
         usual = max(3, min(30, round(self.images_to_see / num_images)))
-        return max(usual, min(100, _MIN_STEPS * self.batch_size // num_images))
+        return max(usual, min(100, self.min_steps * self.batch_size // num_images))
+
+    def validation_share(self, num_images: int, *, is_needed: bool) -> float:
+        share = self.validation_split or _USUAL_VALIDATION_SHARE * is_needed
+        if share * num_images < _MIN_VALIDATION and not is_needed:
+            return 0.0
+        return min(share, round(_MAX_VALIDATION / num_images, 4))
 
     def optimizer(self, steps: int) -> keras.Optimizer:
         """Has a short warm-up, and a cosine decay that ends with the run."""
@@ -48,7 +77,9 @@ class Recipe:
             warmup_target=self.peak_learning_rate,
             warmup_steps=max(1, warmup_steps),
         )
-        return self.optimizer_class(schedule, weight_decay=_WEIGHT_DECAY)
+        return self.optimizer_class(
+            schedule, weight_decay=_WEIGHT_DECAY, global_clipnorm=self.clipnorm
+        )
 
 
 _QUICK = Recipe(7e-3, {"dropout": 0.2})
@@ -60,15 +91,70 @@ _ACCURATE = Recipe(
     augment=("pixel_shift",),
     images_to_see=480_000,
 )
+_OTHER_FAMILIES = {
+    "capsnet": Recipe(1e-3, {}, decoder=True),
+    "efficient_capsnet": Recipe(4e-3, {}, decoder=True),
+    "deepcaps": Recipe(1e-3, {}, decoder=True),
+    # These two are the examples' networks, since the papers' are too slow for a CPU.
+    "matrix_capsnet": Recipe(
+        1e-2,
+        {
+            "routing": {"class_name": "keras_capsules>EMRouting", "config": {"iterations": 2}},
+            "primary_capsules": 8,
+            "conv_capsules": (8, 8),
+            "stem_padding": "same",
+            "primary_bias": True,
+            "normalize_input": True,
+        },
+        batch_size=32,
+        images_to_see=360_000,
+        clipnorm=1.0,
+    ),
+    "group_capsnet": Recipe(
+        5e-3,
+        {
+            "filters": (16, 32, 32, 64, 64),
+            "conv_capsules": (4, 8, 8, 16),
+            "control_points": 3,
+            "hidden_activation": "relu",
+            "normalize_features": True,
+        },
+        batch_size=32,
+        clipnorm=1.0,
+    ),
+}
+# None of these mirrors an image, since signs and text have a handedness.
+_PHOTO_CHANGES = ("shift", "rotate", "zoom", "brightness", "contrast", "resize_filter")
+_PHOTOS = Recipe(
+    7e-3,
+    {"stem": "residual", "filters": 48, "dropout": 0.2},
+    optimizer_class=ConvMuon,
+    batch_size=128,
+    augment=_PHOTO_CHANGES,
+    images_to_see=300_000,
+    min_steps=1400,
+    validation_split=0.1,
+    for_few_photos={"batch_size": 32, "augment": (*_PHOTO_CHANGES, "crop")},
+)
+_HEAD = Recipe(
+    2e-3, {}, batch_size=32, augment=("resize_filter",), images_to_see=50_000, validation_split=0.1
+)
+FINE_TUNING = Recipe(2e-4, {}, augment=(*_PHOTO_CHANGES, "crop"))
 RECIPES = {
-    "quick": {
-        "compact_capsnet": _QUICK,
-        "capsnet": Recipe(1e-3, {}, decoder=True),
-        "efficient_capsnet": Recipe(4e-3, {}, decoder=True),
-        "deepcaps": Recipe(1e-3, {}, decoder=True),
-        WITHOUT_CAPSULES: _QUICK,
+    QUICK: {DEFAULT_MODEL: _QUICK, **_OTHER_FAMILIES, WITHOUT_CAPSULES: _QUICK},
+    "accurate": {DEFAULT_MODEL: _ACCURATE, WITHOUT_CAPSULES: _ACCURATE},
+    PHOTOS: {
+        DEFAULT_MODEL: _PHOTOS,
+        **{
+            name: replace(each, augment=_PHOTO_CHANGES, validation_split=0.1)
+            for name, each in _OTHER_FAMILIES.items()
+        },
+        WITHOUT_CAPSULES: _PHOTOS,
+        **dict.fromkeys(HEADS.values(), _HEAD),
+        "feature_autoencoder": Recipe(
+            5e-3, {}, ConvMuon, batch_size=16, images_to_see=10_000, validation_split=0.2
+        ),
     },
-    "accurate": {"compact_capsnet": _ACCURATE, WITHOUT_CAPSULES: _ACCURATE},
 }
 
 
@@ -79,20 +165,11 @@ def recipe_for(name: str, model_name: str) -> Recipe:
     return RECIPES[name][model_name]
 
 
-def new_model(recipe: Recipe, name: str, data: datasets.Dataset, decoder: bool) -> keras.Model:
-    options = {} if name == WITHOUT_CAPSULES else {"decoder": decoder}
-    model = getattr(models, name)(
-        data.input_shape, data.num_classes, **recipe.model_options, **options
-    )
-    if name != WITHOUT_CAPSULES:
-        model.class_names = data.class_names
-    return model
-
-
 def update_batch_statistics(model: keras.Model, images: Any, steps: int, batch_size: int) -> None:
     """Updates batch normalisation's moving averages, which lag far behind after a short run."""
     if steps >= _STEPS_FOR_GOOD_STATISTICS or not model.non_trainable_weights:
         return
-    rng = np.random.default_rng(0)
+    fitting = _MAX_PIXELS_FOR_STATISTICS // (images.shape[1] * images.shape[2])
+    rng, count = np.random.default_rng(0), min(batch_size, max(8, fitting))
     for _ in range(_BATCHES_FOR_STATISTICS):
-        model(images[rng.permutation(len(images))[:batch_size]], training=True)
+        model(images[rng.permutation(len(images))[:count]], training=True)

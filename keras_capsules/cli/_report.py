@@ -1,119 +1,121 @@
 """`report.html`: what a run has learned, and what its files are like."""
 
-import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import keras
-import numpy as np
-
 from keras_capsules import plots
-from keras_capsules._common.backend import to_numpy
 from keras_capsules._common.files import replacing
 from keras_capsules._common.types import Array
-from keras_capsules.cli._evaluate import class_rows
 from keras_capsules.cli._page import Markup, page, picture, section, table, thumbnail
 from keras_capsules.cli._run_folder import KERAS_FILE, REPORT_FILE, TFLITE_FILE
-from keras_capsules.cli._saved import all_scores
-from keras_capsules.datasets import Dataset, ImageFiles
+from keras_capsules.cli._tables import Rows
+from keras_capsules.cli._tasks.task import Run
+from keras_capsules.datasets import ImageFiles
 from keras_capsules.export import ExportReport
-from keras_capsules.layers import CapsuleMask
-from keras_capsules.models import CapsuleClassifier
 from keras_capsules.plots._drawing import as_rgb
-from keras_capsules.plots._scores import confusion_counts
 
-_EXAMPLES = 8
 _MISTAKES = 12
-# These limit the number of values in the linear decoder that is fitted for a model without one.
-_MAX_FITTED_VALUES = 4_000_000
-_MAX_DECODER_WEIGHTS = 50_000_000
 
 
-@dataclass(frozen=True)
-class Run:
-    """A finished run. `scores` are the Keras model's on the test images."""
-
-    model: keras.Model
-    data: Dataset
-    scores: Array
-    exported: ExportReport
-    results: Mapping[str, Any]
-
-
-def write_report(run: Run, folder: Path) -> None:
-    parts = [*_summary(run, folder), *_errors(run)]
-    if isinstance(run.model, CapsuleClassifier):
-        parts += _capsules(run)
+def write_report(
+    run: Run,
+    exported: ExportReport,
+    measures: Sequence[str],
+    advice: Sequence[str],
+    sections: Iterable[Markup],
+    folder: Path,
+) -> None:
+    parts = [_files(run, exported, measures, folder), _training(run, advice), *sections]
     with replacing(folder / REPORT_FILE) as temporary:
         temporary.write_text(page(f"{run.results['model']} on {run.data.name}", parts), "utf-8")
 
 
-def _summary(run: Run, folder: Path) -> Iterator[Markup]:
+def in_words(key: str) -> str:
+    return key.upper() if key in ("auc", "f1") else key.replace("_", " ")
+
+
+def as_figure(key: str, value: float, digits: int = 2) -> str:
+    return f"{value:.3f}" if key in ("auc", "f1") else f"{value:.{digits}%}"
+
+
+def class_table(rows: Rows) -> Markup:
+    def cell(key: str, value: Any) -> Any:
+        return as_figure(key, value, 1) if isinstance(value, float) else value
+
+    cells = [
+        {
+            in_words(key)[:1].upper() + in_words(key)[1:]: "-" if x is None else cell(key, x)
+            for key, x in row.items()
+        }
+        for row in rows
+    ]
+    return table(cells, list(cells[0])[1:])
+
+
+def mistakes_section(
+    images: Any, worst: Array, facts: Callable[[int], tuple[str, str, float]]
+) -> Iterator[Markup]:
+    """`facts` gives the label, the answer and the score of one of the rows in `worst`."""
+    rows = []
+    for at in worst[:_MISTAKES].tolist():
+        label, answer, score = facts(at)
+        rows.append(
+            {
+                "Image": thumbnail(as_rgb(images[at]), label),
+                "Source": _source(images, at),
+                "Label": label,
+                "Predicted": answer,
+                "Score": f"{score:.2f}",
+            }
+        )
+    if rows:
+        caption = "Those that the model was surest of. Some may be wrong labels."
+        yield section("Mistakes", caption, table(rows, ["Score"]))
+
+
+def _files(run: Run, exported: ExportReport, measures: Sequence[str], folder: Path) -> Markup:
     results, data = run.results, run.data
     files = [
-        (KERAS_FILE, results["precision"], results["test_accuracy"], 1),
-        (TFLITE_FILE, "int8", results["tflite_accuracy"], results["tflite_agreement"]),
+        (KERAS_FILE, results["precision"], "test", 1),
+        (TFLITE_FILE, exported.quantization, "tflite", results["tflite_agreement"]),
     ]
     rows = [
         {
             "File": name,
             "Numbers": numbers,
             "Bytes": f"{(folder / name).stat().st_size:,}",
-            "Test accuracy": f"{accuracy:.2%}",
+            **{f"Test {in_words(x)}": as_figure(x, results[f"{prefix}_{x}"]) for x in measures},
             "Agreement with Keras": f"{agreement:.2%}",
         }
-        for name, numbers, accuracy, agreement in files
+        for name, numbers, prefix, agreement in files
     ]
     caption = (
-        f"Trained on {len(data.x_train):,} images in {data.num_classes} classes, and tested on "
-        f"{len(data.x_test):,} others. The Keras file holds the optimizer too. The TFLite file's "
-        f"ops are {', '.join(run.exported.ops)}."
+        f"Trained on {len(data.x_train):,} images, and tested on {len(data.x_test):,} others. The "
+        f"TFLite file's ops are {', '.join(exported.ops)}."
     )
-    yield section("Export", caption, table(rows, list(rows[0])[2:]))
-    shape = "x".join(map(str, data.input_shape))
-    caption = (
-        f"{results['weights']:,} weights, on images of {shape}. {results['epochs']} epochs in "
-        f"batches of {results['batch_size']} took {results['train_seconds']:,.0f} seconds, with "
-        f"seed {results['seed']}. Augmentation: {', '.join(results['augment']) or 'none'}."
-        + (" Classes were balanced." if results["balance"] else "")
+    return section("Export", caption, table(rows, list(rows[0])[2:]))
+
+
+def _training(run: Run, advice: Sequence[str]) -> Markup:
+    results, best = run.results, run.results.get("best_epoch")
+    epochs = len(results["history"]["loss"])
+    sentences = [
+        f"{results['weights']:,} weights, on images of {'x'.join(map(str, run.data.input_shape))}.",
+        f"{epochs} epochs in batches of {results['batch_size']} took "
+        f"{results['train_seconds']:,.0f} seconds, with seed {results['seed']}.",
+        f"The backbone is {Path(results['backbone']).name}." if "backbone" in results else "",
+        f"Augmentation: {', '.join(results['augment']) or 'none'}.",
+        "Classes were balanced." * results["balance"],
+        f"The weights are those of epoch {best}, at the dashed line." if best else "",
+        *advice,
+    ]
+    curves = plots.training_curves(results["history"])
+    for axes in curves.axes if best else ():
+        axes.axvline(best, color="grey", linestyle="--")
+    return section(
+        "Training", " ".join(filter(None, sentences)), picture(curves, "Training curves")
     )
-    curves = picture(plots.training_curves(results["history"]), "Training curves")
-    yield section("Training", caption, curves)
-
-
-def _worded(value: Any) -> str:
-    if value is None:
-        return "-"
-    return f"{value:.1%}" if isinstance(value, float) else str(value)
-
-
-def _errors(run: Run) -> Iterator[Markup]:
-    data, names, predicted = run.data, run.data.class_names, run.scores.argmax(1)
-    rows = [
-        {key.capitalize(): _worded(value) for key, value in row.items()}
-        for row in class_rows(confusion_counts(data.y_test, predicted, len(names)), names)
-    ]
-    matrix = plots.confusion_matrix(data.y_test, predicted, class_names=names)
-    parts = picture(matrix, "Confusion matrix"), table(rows, list(rows[0])[1:])
-    yield section("Classes", "The Keras model on the test images.", *parts)
-
-    wrong = np.flatnonzero(predicted != data.y_test)
-    surest = wrong[np.argsort(-run.scores[wrong].max(1))][:_MISTAKES]
-    mistakes = [
-        {
-            "Image": thumbnail(as_rgb(data.x_test[row]), names[data.y_test[row]]),
-            "Source": _source(data.x_test, row),
-            "Label": names[data.y_test[row]],
-            "Predicted": names[predicted[row]],
-            "Score": f"{run.scores[row].max():.2f}",
-        }
-        for row in surest
-    ]
-    if mistakes:
-        caption = "Those that the model was surest of. Some may be wrong labels."
-        yield section("Mistakes", caption, table(mistakes, ["Score"]))
 
 
 def _source(images: Any, row: int) -> str:
@@ -121,48 +123,3 @@ def _source(images: Any, row: int) -> str:
         return f"test image {row}"
     # The report may be shared, so it leaves out where the data is stored.
     return "/".join(images.subset([row]).paths[0].parts[-2:])
-
-
-def _capsules(run: Run) -> Iterator[Markup]:
-    model, data = run.model, run.data
-    # Show one image of each class before a second image of any.
-    firsts = np.unique(data.y_test, return_index=True)[1].tolist()
-    images = data.x_test[list(dict.fromkeys([*firsts, *range(len(data.y_test))]))[:_EXAMPLES]]
-    caption = (
-        "The most active classes, with their scores, and which parts of the image were routed to "
-        "each more or less than to the others."
-    )
-    yield section("Routing", caption, picture(plots.couplings(model, images), "Couplings"))
-
-    caption = "Each image, and what the decoder draws from the longest class capsule alone."
-    if model.decoder is None:
-        if (stand_in := _with_linear_decoder(model, data)) is None:
-            yield section("Reconstructions", "Train with --decoder to see these.")
-            return
-        model = stand_in
-        caption += (
-            " This model has no decoder, so a linear one was fitted afterwards, for these pictures "
-            "only. Train with --decoder for sharper ones."
-        )
-    redrawn, nudged = plots.reconstructions(model, images), plots.perturbations(model, images)
-    yield section("Reconstructions", caption, picture(redrawn, "Reconstructions"))
-    caption = "What each component of a class capsule stands for."
-    yield section("Components", caption, picture(nudged, "Perturbations"))
-
-
-def _with_linear_decoder(model: CapsuleClassifier, data: Dataset) -> CapsuleClassifier | None:
-    from sklearn.linear_model import Ridge
-
-    width, pixels = math.prod(model.encoder.output_shape[1:]), math.prod(data.input_shape)
-    if width * pixels > _MAX_DECODER_WEIGHTS:
-        return None
-    count = max(_EXAMPLES, _MAX_FITTED_VALUES // max(width, pixels))
-    rows = np.random.default_rng(0).permutation(len(data.x_train))[:count]
-    images = data.x_train[rows]
-    capsules = all_scores(model.encoder.predict_on_batch, images)
-    code = to_numpy(CapsuleMask(dtype="float32")([capsules, data.y_train[rows]]))
-    fitted = Ridge(alpha=0.1).fit(code, images.reshape(len(rows), -1))
-    dense = keras.layers.Dense(pixels, dtype="float32")
-    decoder = keras.Sequential([keras.Input((width,)), dense])
-    dense.set_weights([fitted.coef_.T, fitted.intercept_])
-    return CapsuleClassifier(model.encoder, decoder, class_names=model.class_names)

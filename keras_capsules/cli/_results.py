@@ -1,73 +1,82 @@
 """The files that a finished run leaves."""
 
 import json
+import os
 import warnings
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_capsules import datasets, export
 from keras_capsules._common.backend import NO_TENSORFLOW, has_tensorflow
+from keras_capsules._common.export_hooks import needs_high_precision
 from keras_capsules._common.files import replacing
+from keras_capsules.cli import _advice
 from keras_capsules.cli._data import calibration_sample, verification_sample
-from keras_capsules.cli._report import Run, write_report
+from keras_capsules.cli._report import as_figure, in_words, write_report
 from keras_capsules.cli._run_folder import KERAS_FILE, REPORT_FILE, RESULTS_FILE, TFLITE_FILE
 from keras_capsules.cli._saved import PIXEL_SCALE, all_scores
+from keras_capsules.cli._tasks.task import Run, Scored, Task
+from keras_capsules.export._conversion.model_copy import all_layers
 from keras_capsules.export._verification.decisions import Decision
 from keras_capsules.export._verification.labels import Labels
 
 _RESULTS_FORMAT = 1
 _POOR_AGREEMENT = 0.99
+# The file runs on the whole test split afterwards, so the exporter's own sample can be small.
+_MAX_VERIFIED_VALUES = 2**23
 
 
 def write_results(
-    model: keras.Model, data: datasets.Dataset, folder: Path, facts: dict[str, Any]
+    task: Task, model: keras.Model, data: datasets.Dataset, folder: Path, facts: dict[str, Any]
 ) -> None:
+    task.calibrate(model, data, facts)
     _save(model, folder)
-    scores = all_scores(model.predict_on_batch, data.x_test)
-    by_keras = scores.argmax(-1)
-    accuracy = float(np.mean(by_keras == data.y_test))
+    threshold = getattr(model, "threshold", None)
+    test = Scored(
+        data.y_test, all_scores(model.predict_on_batch, data.x_test), data.class_names, threshold
+    )
+    measures = task.measure(test)
     if not has_tensorflow():
+        name, value = next(iter(measures.items()))
         raise export.ExportError(
             f"{NO_TENSORFLOW} The trained model is saved as '{folder / KERAS_FILE}', and its test "
-            f"accuracy is {accuracy:.2%}. Repeat this command afterwards: it will only export."
+            f"{in_words(name)} is {as_figure(name, value)}. Repeat this command afterwards: it "
+            "will only export."
         )
-    print("Exporting to int8 and testing the file")
-    labels = Labels("scores", data.y_test, Decision(), data.class_names)
+    print("Exporting to int8 and testing the file", flush=True)
     # Export's warnings are held back and shown last, where the user will see them.
     with warnings.catch_warnings(record=True) as held_warnings:
         warnings.simplefilter("always", export.ExportWarning)
-        exported = export.to_tflite(
-            model,
-            folder / TFLITE_FILE,
-            quantization="int8",
-            calibration_data=data.x_train[calibration_sample(len(data.x_train), facts["seed"])],
-            verification_data=data.x_test[verification_sample(data.x_test.shape)],
-            class_names=data.class_names,
-            input_scale=PIXEL_SCALE,
-        )
-    by_tflite = all_scores(export.TFLiteModel(exported.path).predict, data.x_test).argmax(-1)
+        exported = _exported(model, data, test, folder, facts["seed"])
+    file = export.TFLiteModel(exported.path, num_threads=min(os.cpu_count() or 1, 4))
+    by_file = replace(test, scores=all_scores(file.predict, data.x_test))
+    is_same = (by_file.answers == test.answers).reshape(len(test.y), -1).all(1)
     results = {
         "format": _RESULTS_FORMAT,
-        "test_accuracy": accuracy,
-        "tflite_accuracy": float(np.mean(by_tflite == data.y_test)),
-        "tflite_agreement": float(np.mean(by_tflite == by_keras)),
+        **{f"test_{name}": value for name, value in measures.items()},
+        **{f"tflite_{name}": value for name, value in task.measure(by_file).items()},
+        "tflite_agreement": float(is_same.mean()),
         "tflite_bytes": exported.size_bytes,
+        "tflite_quantization": exported.quantization,
+        **({} if threshold is None else {"threshold": threshold}),
         **facts,
     }
+    advice = [*_advice.about_overfitting(data, results)]
+    if threshold is None and data.x_val is not None:
+        validation = replace(test, y=data.y_val, scores=all_scores(file.predict, data.x_val))
+        results["suggested_min_score"] = _advice.suggested_min_score(validation)
+        advice += _advice.about_min_score(results["suggested_min_score"], by_file)
     with replacing(folder / RESULTS_FILE) as temporary:
         temporary.write_text(json.dumps(results, indent=2) + "\n")
-    print(
-        f"\nKeras test accuracy  {results['test_accuracy']:7.2%}  {folder / KERAS_FILE}\n"
-        f"int8 test accuracy   {results['tflite_accuracy']:7.2%}  {folder / TFLITE_FILE} "
-        f"({results['tflite_bytes']:,} bytes)\n"
-        f"Top-1 agreement      {results['tflite_agreement']:7.2%}  {folder / RESULTS_FILE}"
-    )
-    write_report(Run(model, data, scores, exported, results), folder)
-    print(f"{'Pictures':30}{folder / REPORT_FILE}")
 
+    _print_figures(results, measures, folder)
+    run = Run(model, data, test, results)
+    write_report(run, exported, list(measures), advice, task.report(run), folder)
+    print(f"{'Pictures':30}{folder / REPORT_FILE}", *(f"\n{each}" for each in advice), sep="\n")
     for each in held_warnings:
         warnings.warn(each.message, stacklevel=1)
     if not held_warnings and results["tflite_agreement"] < _POOR_AGREEMENT:
@@ -77,7 +86,8 @@ def write_results(
             export.ExportWarning,
             stacklevel=1,
         )
-    if labels.is_near_chance(scores):
+    labels = Labels("scores", data.y_test, Decision(), data.class_names)
+    if threshold is None and labels.is_near_chance(test.scores):
         warnings.warn(
             "The model's test accuracy is near chance. Train for more --epochs, or check that the "
             "images and their classes belong together.",
@@ -92,3 +102,47 @@ def _save(model: keras.Model, folder: Path) -> None:
     # With --overwrite, the earlier run's files would now describe another model.
     for name in (TFLITE_FILE, RESULTS_FILE, REPORT_FILE):
         (folder / name).unlink(missing_ok=True)
+
+
+def _exported(
+    model: keras.Model, data: datasets.Dataset, test: Scored, folder: Path, seed: int
+) -> export.ExportReport:
+    def in_mode(quantization: str) -> export.ExportReport:
+        return export.to_tflite(
+            model,
+            folder / TFLITE_FILE,
+            quantization=quantization,
+            calibration_data=data.x_train[calibration_sample(len(data.x_train), seed)],
+            verification_data=data.x_test[
+                verification_sample(data.x_test.shape, _MAX_VERIFIED_VALUES)
+            ],
+            class_names=data.class_names if test.scores.ndim > 1 else None,
+            input_scale=PIXEL_SCALE,
+        )
+
+    try:
+        return in_mode("int8")
+    except export.ExportError:
+        if not any(map(needs_high_precision, all_layers(model))):
+            raise
+    print("This model's routing loses too much in int8, so the file is int16x8", flush=True)
+    return in_mode("int16x8")
+
+
+def _print_figures(results: dict[str, Any], measures: Iterable[str], folder: Path) -> None:
+    first, *others = measures
+    mode, size = results["tflite_quantization"], f"({results['tflite_bytes']:,} bytes)"
+    lines = [
+        (f"Keras test {in_words(first)}", first, "test", folder / KERAS_FILE),
+        (f"{mode} test {in_words(first)}", first, "tflite", f"{folder / TFLITE_FILE} {size}"),
+        *((f"{mode} {in_words(each)}", each, "tflite", "") for each in others),
+        (
+            "Agreement" if "threshold" in results else "Top-1 agreement",
+            "agreement",
+            "tflite",
+            folder / RESULTS_FILE,
+        ),
+    ]
+    print()
+    for label, key, prefix, file in lines:
+        print(f"{label:20} {as_figure(key, results[f'{prefix}_{key}']):>7}  {file}".rstrip())

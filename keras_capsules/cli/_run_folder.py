@@ -17,11 +17,13 @@ REPORT_FILE = "report.html"
 RUN_FILES = (KERAS_FILE, TFLITE_FILE, RESULTS_FILE, REPORT_FILE)
 # This folder exists from the start of a run until all its files are written.
 BACKUP_FOLDER = "backup"
+# Inside it, this one holds the best model so far.
+USABLE_FOLDER = "model"
 
 _RUNS = Path("runs")
 _SETTINGS_FILE = "settings.json"
 _LOCK_FILE = "lock"
-_SHAPING_THE_DATA = ("image_shape", "validation_split", "seed")
+_SHAPING_THE_DATA = ("image_shape", "validation_split", "seed", "split_seed", "group_duplicates")
 
 
 class _InUseError(OSError):
@@ -43,6 +45,17 @@ def run_folder(out: Path | None, settings: Mapping[str, Any], *, overwrite: bool
                 if out is not None:
                     raise
         yield folder
+
+
+def unfinished_settings(out: Path | None) -> list[dict[str, Any]]:
+    """Returns the settings of the runs that a command with this --out could resume."""
+    folders = _RUNS.glob("[0-9]*") if out is None else [local_path("--out", out)]
+    return [found for each in folders if (found := _settings_in(each))]
+
+
+def usable_model(folder: Path) -> Path | None:
+    """Returns the best model so far of an unfinished run."""
+    return min((folder / BACKUP_FOLDER / USABLE_FOLDER).glob(f"*/{KERAS_FILE}"), default=None)
 
 
 def _numbered_folders(settings: Mapping[str, Any]) -> Iterator[Path]:
@@ -118,11 +131,11 @@ def _settings_in(folder: Path) -> dict[str, Any] | None:
 
 
 def _differences(before: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
-    changed = [name for name in settings if before.get(name) != settings[name]]
+    changed = [name for name in {**settings, **before} if before.get(name) != settings.get(name)]
     if _has_other_data(before, settings):
         return "other training data: the data changed since it began, or --data names another set"
     return "; ".join(
-        f"{name.replace('_', ' ')} {before.get(name)}, not {settings[name]}"
+        f"{name.replace('_', ' ')} {before.get(name)}, not {settings.get(name)}"
         for name in changed
         if name != "data_checksum"
     )

@@ -4,7 +4,6 @@ import argparse
 import json
 import math
 import warnings
-import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,10 @@ import keras
 import numpy as np
 
 from keras_capsules._common.labels import checked_names
+from keras_capsules._common.saving import load_model
 from keras_capsules._common.types import Array
 from keras_capsules.anomaly import Scorer
-from keras_capsules.cli._run_folder import BACKUP_FOLDER, KERAS_FILE, RESULTS_FILE
+from keras_capsules.cli._run_folder import BACKUP_FOLDER, KERAS_FILE, RESULTS_FILE, usable_model
 from keras_capsules.datasets._images.pixels import Format
 from keras_capsules.export import TFLiteModel
 from keras_capsules.export._verification.scale_check import sign_of_other_scale
@@ -41,7 +41,9 @@ class SavedModel:
             model = load_model(self.path)
             self._predict, offset = model.predict_on_batch, 0.0
             classifier = model.model if isinstance(model, Scorer) else model
-            scale = PIXEL_SCALE if class_names_of(classifier, self.path) else None
+            is_of_a_run = self.path.name == KERAS_FILE and results_beside(self.path)
+            scale = PIXEL_SCALE if is_of_a_run or class_names_of(classifier, self.path) else None
+        self.model = model
         self.format, count = self._checked_shapes(model)
         self.is_scorer, self.threshold = not count, getattr(model, "threshold", None)
 
@@ -114,26 +116,22 @@ def image_format(model: Any) -> Format:
 def model_file(path: Path) -> Path:
     path = path.expanduser()
     if (path / BACKUP_FOLDER).is_dir() and not (path / KERAS_FILE).exists():
-        raise FileNotFoundError(f"The run in '{path}' is unfinished. Repeat its command first.")
+        if (usable := usable_model(path)) is None:
+            raise FileNotFoundError(
+                f"The run in '{path}' is unfinished, and has no model yet. Repeat its command."
+            )
+        warnings.warn(
+            f"The run in '{path}' is unfinished, so this is its model after epoch "
+            f"{results_beside(usable).get('unfinished_epoch')}. Repeat its command to finish it.",
+            stacklevel=1,
+        )
+        return usable
     path = path / KERAS_FILE if path.is_dir() else path
     if not path.is_file():
         raise FileNotFoundError(
             f"The model must be a run's folder or a saved model. Received: '{path}', not found."
         )
     return path
-
-
-def load_model(path: Path) -> keras.Model:
-    try:
-        if not zipfile.is_zipfile(path):
-            raise ValueError("it is no zip archive")
-        return keras.saving.load_model(path, compile=False)
-    except Exception as error:  # Keras passes on whatever zipfile, json and h5py raise.
-        reason = str(error).strip().partition("\n")[0][:300]
-        raise ValueError(
-            f"'{path}' is not a complete .keras file that loads here ({reason}). Save it again "
-            "with `model.save`. If it has layers of your own, use it from Python."
-        ) from error
 
 
 def class_names_of(model: Any, path: Path) -> Any:

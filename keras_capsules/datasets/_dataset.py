@@ -23,7 +23,8 @@ class Dataset:
         class_names: What each label stands for.
         x_train: Images `(samples, height, width, channels)` or volumes with a depth too,
             float32 from 0 to 1; or texts, `(samples,)`. A folder's images are `ImageFiles`.
-        y_train: `(samples,)`, integers from 0.
+        y_train: `(samples,)`, integers from 0. For images with several labels, `(samples, classes)`
+            of zeros and ones.
         x_test: As `x_train`.
         y_test: As `y_train`.
         x_val: As `x_train`, or None if there is no validation split.
@@ -65,7 +66,8 @@ class Dataset:
             split: `"train"` is shuffled anew for each epoch. `"val"` and `"test"` keep their order.
             batch_size: The number of samples in a batch.
             augment: Random changes to training images: any of `"shift"`, `"rotate"`, `"zoom"`,
-                `"flip"`, `"brightness"` and `"pixel_shift"`, or True for the first three.
+                `"flip"`, `"brightness"`, `"pixel_shift"`, `"crop"`, `"contrast"` and
+                `"resize_filter"`, or True for the first three.
             balance: Fill each training epoch with all classes alike, by repeating rare ones.
             drop_remainder: Leave out a short last batch, as training on several replicas should.
             seed: Of the order and the changes.

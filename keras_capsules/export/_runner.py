@@ -35,7 +35,7 @@ class TFLiteModel:
         input_scale: Likewise. `predict` does not apply it. It is 1 for a file of raw pixels.
         input_offset: Likewise.
         pixel_input: Whether the file takes raw pixels, and scales them itself.
-        threshold: That of an `anomaly.Scorer`, or None.
+        threshold: That of an `anomaly.Scorer` or of a classifier of several labels, or None.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, num_threads: int = 1) -> None:

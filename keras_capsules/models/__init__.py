@@ -1,5 +1,6 @@
 """Ready models, and the class that pairs any capsule encoder with a decoder."""
 
+from keras_capsules.models._classifiers.backbone import backbone_capsnet
 from keras_capsules.models._classifiers.capsnet import capsnet
 from keras_capsules.models._classifiers.classifier import CapsuleClassifier
 from keras_capsules.models._classifiers.compact import compact_capsnet, compact_cnn
@@ -24,6 +25,7 @@ __all__ = [
     "StackedPreset",
     "TransformingAutoencoder",
     "VisualTextualSegmenter",
+    "backbone_capsnet",
     "capsnet",
     "compact_capsnet",
     "compact_cnn",

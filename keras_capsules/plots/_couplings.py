@@ -56,9 +56,9 @@ def couplings(
     """
     from matplotlib.ticker import PercentFormatter
 
-    encoder, layer = _class_layer(model)
+    encoder, layer = class_layer(model)
     images = first_images(x, count, encoder)
-    routed, activations = _routed_activation(encoder, layer, images)
+    routed, activations = routed_activation(encoder, layer, images)
     names = class_labels(class_names, activations.shape[1], model)
     best = np.argsort(-activations, 1)[:, : positive_int("classes", classes)]
     pictures = as_rgb(images, pixel_limits(model, images))
@@ -71,7 +71,7 @@ def couplings(
             title = f"{wrapped(names[label])}\n{activations[row, label]:.2f}"
             axes.set_title(title, **as_text(8))
             if routed.ndim == 4:
-                extent = _extent(encoder, images.shape[1:3], routed.shape[1:3])
+                extent = grid_extent(encoder, images.shape[1:3], routed.shape[1:3])
                 cells = _overlay(axes, pictures[row], routed[row, ..., label], extent, most)
             else:
                 _bars(axes, routed[row, :, label], most)
@@ -84,7 +84,7 @@ def couplings(
     return figure
 
 
-def _class_layer(model: Any) -> tuple[keras.Model, Any]:
+def class_layer(model: Any) -> tuple[keras.Model, Any]:
     encoder = getattr(model, "encoder", model)
     has_graph = isinstance(encoder, keras.Model) and getattr(encoder, "inputs", None)
     for layer in reversed(encoder.layers if has_graph else []):
@@ -97,7 +97,7 @@ def _class_layer(model: Any) -> tuple[keras.Model, Any]:
     raise invalid("model", allowed, model)
 
 
-def _routed_activation(encoder: keras.Model, layer: Any, images: Array) -> tuple[Array, Array]:
+def routed_activation(encoder: keras.Model, layer: Any, images: Array) -> tuple[Array, Array]:
     """Returns `(images, rows, columns, classes)`, or one axis of capsules in place of the grid."""
     given = layer.input
     if isinstance(given, list):  # Keras flattens a dict of capsules.
@@ -128,7 +128,7 @@ def _bars(axes: Any, values: Array, most: float) -> None:
     axes.set(ylim=(-most, most))
 
 
-def _extent(encoder: keras.Model, size: Sequence[int], grid: Sequence[int]) -> list[float]:
+def grid_extent(encoder: keras.Model, size: Sequence[int], grid: Sequence[int]) -> list[float]:
     """Traces the layers' windows back to find where the grid lies on the image.
 
     If they do not explain the grid's size, it is spread evenly over the image.

@@ -14,7 +14,7 @@ class Sample(NamedTuple):
     name: str
     content: bytes | Path
     split: str
-    label: int
+    label: bytes
 
 
 def warn_of_copies(samples: Iterable[Sample]) -> None:

@@ -47,16 +47,20 @@ def image_size(path: Path) -> tuple[int, int]:
         return (width, height) if _orientation(image) in _QUARTER_TURNS else (height, width)
 
 
-def read_image(path: Path, size: tuple[int, int], *, in_eight_bits: bool = False) -> Array:
+def read_image(
+    path: Path, size: tuple[int, int], *, in_eight_bits: bool = False, antialias: bool = True
+) -> Array:
     """Returns `(height, width, 3)`, stretched to `size`, with white behind any transparency.
 
-    The type is uint8, or uint16 for a file of more than 8 bits.
+    The type is uint8, or uint16 for a file of more than 8 bits. Without `antialias`, each pixel
+    of an 8-bit image comes from the four nearest alone, as in OpenCV, TensorFlow and Android.
     """
     from PIL import Image
 
     with _opened(path) as image:
         _check_tiff(image)
-        image.draft(None, (_DRAFT_MARGIN * max(size),) * 2)
+        if antialias:
+            image.draft(None, (_DRAFT_MARGIN * max(size),) * 2)
         if image.mode.startswith(("I", "F")):
             values = _grey_values(image)
             if not in_eight_bits:
@@ -68,7 +72,11 @@ def read_image(path: Path, size: tuple[int, int], *, in_eight_bits: bool = False
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
-        return np.asarray(image.convert("RGB").resize(size[::-1], Image.Resampling.BILINEAR))
+        image, bilinear = image.convert("RGB"), Image.Resampling.BILINEAR
+        if antialias:
+            return np.asarray(image.resize(size[::-1], bilinear))
+        whole = (0, 0, *image.size)
+        return np.asarray(image.transform(size[::-1], Image.Transform.EXTENT, whole, bilinear))
 
 
 def from_0_to_1(pixels: Array) -> Array:

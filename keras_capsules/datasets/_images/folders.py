@@ -4,12 +4,13 @@ import os
 import statistics
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from keras_capsules._common.arguments import invalid
+from keras_capsules._common.arguments import invalid, spelled
+from keras_capsules._common.types import Array
 from keras_capsules.datasets._images.decode import (
     NotAnImageError,
     image_size,
@@ -111,15 +112,29 @@ def read_class_folders(root: Path, form: Format) -> Source:
         for path in classes.get(name, ())
     ]
     splits, labels, paths = zip(*listed, strict=True)
+    form = Format(form.size or finder.usual_size(), form.channels)
+    return source_of_files(root, names, paths, np.array(labels, "int32"), splits, form, {})
+
+
+def source_of_files(
+    root: Path,
+    names: Sequence[str],
+    paths: Sequence[Path],
+    y: Array,
+    splits: Sequence[str],
+    form: Format,
+    mentions: Mapping[str, str],
+) -> Source:
+    """Takes a label and a split for each path, and a format that has a size."""
     # All splits are read together, so that all are grey or all in colour.
-    images = ImageFiles(paths, form.size or finder.usual_size(), form.channels)
+    images = ImageFiles(paths, form.size or (0, 0), form.channels)
     # The rows are shuffled, so that the first few of a split are a fair sample.
     rows = {
         split: np.random.default_rng(0).permutation(np.flatnonzero(np.array(splits) == split))
-        for split in found
+        for split in dict.fromkeys(splits)
     }
-    y = np.array(labels, "int32")
-    return Source(root, tuple(names), {key: (images.subset(at), y[at]) for key, at in rows.items()})
+    parts = {split: (images.subset(at), y[at]) for split, at in rows.items()}
+    return Source(root, tuple(names), parts, mentions)
 
 
 def _classes(folder: Path, finder: ImageFinder) -> dict[str, list[Path]]:
@@ -131,7 +146,7 @@ def _classes(folder: Path, finder: ImageFinder) -> dict[str, list[Path]]:
         raise ValueError(
             f"'{folder}' must hold a folder of images for each class. Received: {received}. "
             "Arrange them as cats/1.jpg and dogs/2.jpg. If only the train folder has classes, pass "
-            "that; for a .npz file, pass the file."
+            f"that; for a .npz file, pass the file; for labels in a CSV, add {spelled('labels')}."
         )
     finder.skip(filter(is_meant_as_image, loose))
     classes: dict[str, list[Path]] = {}

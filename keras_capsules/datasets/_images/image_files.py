@@ -3,7 +3,6 @@
 import copy
 import math
 import os
-import shutil
 import tempfile
 import threading
 import weakref
@@ -14,11 +13,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from keras_capsules._common.arguments import invalid, spelled
+from keras_capsules._common.arguments import invalid
 from keras_capsules._common.files import naming_failed_write, raise_for_unreadable
 from keras_capsules._common.types import Array
 from keras_capsules.datasets._images.decode import from_0_to_1, quiet_pillow, read_image
 from keras_capsules.datasets._images.pixels import with_channels
+from keras_capsules.datasets._pipeline.disk_array import check_room, more_room
 
 # Lossy formats tint grey by up to this many levels.
 _GREY_TOLERANCE = 3
@@ -106,32 +106,39 @@ def in_eight_bits(x: Any) -> Any:
     """Returns image files as they decode with 8 bits for each value, and an array as it is."""
     if not isinstance(x, ImageFiles) or not x._store.has_16_bits.any():
         return x
-    rounded = copy.copy(x)
-    rounded._store = _Store(x.paths, x._store.shape[:2], in_eight_bits=True)
-    rounded._names, rounded._rows = x._names[x._rows], np.arange(len(x))
-    return rounded
+    return _decoded_again(x, in_eight_bits=True)
+
+
+def without_antialiasing(x: Any) -> Any:
+    """Returns image files as a phone's bilinear filter shrinks them, and an array as it is."""
+    return _decoded_again(x, antialias=False) if isinstance(x, ImageFiles) else x
+
+
+def _decoded_again(x: ImageFiles, **options: bool) -> ImageFiles:
+    other = copy.copy(x)
+    other._store = _Store(x.paths, x._store.shape[:2], **options)
+    other._names, other._rows = x._names[x._rows], np.arange(len(x))
+    return other
 
 
 class _Store:
     """Decoded RGB pixels in a temporary file. A memory map would count as memory in use."""
 
-    def __init__(
-        self, paths: Sequence[Path], size: tuple[int, int], *, in_eight_bits: bool = False
-    ) -> None:
+    def __init__(self, paths: Sequence[Path], size: tuple[int, int], **options: bool) -> None:
         self.shape, self.is_grey = (*size, 3), True
-        _check_room(len(paths) * math.prod(self.shape))
+        check_room("The decoded images", len(paths) * math.prod(self.shape))
         self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self.has_16_bits = np.zeros(len(paths), bool)
         problems = []
         with quiet_pillow():
-            for row, pixels in enumerate(_decoded(paths, size, in_eight_bits)):
+            for row, pixels in enumerate(_decoded(paths, size, options)):
                 if isinstance(pixels, Exception):
                     problems.append(pixels)
                     continue
                 self.is_grey = self.is_grey and _is_grey(pixels)
                 self.has_16_bits[row] = pixels.dtype == "uint16"
-                with naming_failed_write(tempfile.gettempdir(), _more_room()):
+                with naming_failed_write(tempfile.gettempdir(), more_room()):
                     self._file.write(pixels.tobytes())
                     self._file.flush()
         raise_for_unreadable(problems)
@@ -150,11 +157,11 @@ class _Store:
 
 
 def _decoded(
-    paths: Sequence[Path], size: tuple[int, int], in_eight_bits: bool
+    paths: Sequence[Path], size: tuple[int, int], options: dict[str, bool]
 ) -> Iterator[Array | Exception]:
     def pixels_or_error(path: Path) -> Array | Exception:
         try:
-            return read_image(path, size, in_eight_bits=in_eight_bits)
+            return read_image(path, size, **options)
         except (OSError, ValueError) as error:
             # Return a new error, since the traceback of this one would keep the image in memory.
             return type(error)(str(error))
@@ -166,16 +173,3 @@ def _decoded(
 
 def _is_grey(pixels: Array) -> bool:
     return bool(np.abs(pixels.astype("int32") - pixels[..., 1:2]).max() <= _GREY_TOLERANCE)
-
-
-def _check_room(needed: int) -> None:
-    folder = tempfile.gettempdir()
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise OSError(
-            f"The decoded images need {needed / 1e9:.1f} GB in '{folder}', which has "
-            f"{free / 1e9:.1f} GB free. {_more_room()}"
-        )
-
-
-def _more_room() -> str:
-    return f"Lower {spelled('image_size')}, or set TMPDIR to a larger disk."

@@ -5,10 +5,17 @@ import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from keras_capsules._common.arguments import invalid, share_below_one, whole_number
+from keras_capsules._common.arguments import (
+    boolean,
+    invalid,
+    share_below_one,
+    spelled,
+    whole_number,
+)
 from keras_capsules.datasets._dataset import Dataset
 from keras_capsules.datasets._images.folders import read_class_folders
 from keras_capsules.datasets._images.idx import is_idx_file, read_idx
+from keras_capsules.datasets._images.labelled_files import LabelFiles, read_labelled_files
 from keras_capsules.datasets._images.named import DOWNLOADS, downloaded, embedded_digits
 from keras_capsules.datasets._images.norb import is_norb_file, read_norb
 from keras_capsules.datasets._images.npz import read_npz
@@ -27,6 +34,10 @@ def load(
     channels: int | None = None,
     validation_split: float = 0.0,
     seed: int = 0,
+    group_duplicates: bool = False,
+    labels: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
+    label_columns: str | Sequence[str] | None = None,
+    file_column: str | None = None,
 ) -> Dataset:
     """Loads labelled images, scaled to 0..1 and with a channel axis.
 
@@ -47,6 +58,13 @@ def load(
         validation_split: The share of each class's training images to set aside as `x_val`, if
             there is no such split.
         seed: Chooses the images that are set aside.
+        group_duplicates: Keep near copies, and the numbered frames of a clip, on one side of the
+            validation split. A class that is too small for its share then gives none.
+        labels: A CSV file, or several, that names images in the folder and gives their labels.
+            If any image has several, `y_train` and the others are multi-hot rows.
+        label_columns: The heading, or the number from 1, of each column of labels. None finds
+            them, or says that it is ambiguous.
+        file_column: Likewise, of the column that names the images.
 
     Raises:
         OSError: A download failed, or a file is missing.
@@ -59,11 +77,20 @@ def load(
     """
     validation_split = share_below_one("validation_split", validation_split)
     seed = whole_number("seed", seed)
-    source = read_source(name_or_path, Format.checked(image_size, channels))
-    return source.as_dataset(seed, validation_split)
+    group_duplicates = boolean("group_duplicates", group_duplicates)
+    tables = LabelFiles.checked(labels, label_columns, file_column)
+    source = read_source(name_or_path, Format.checked(image_size, channels), tables)
+    return source.as_dataset(seed, validation_split, group_duplicates=group_duplicates)
 
 
-def read_source(name_or_path: str | os.PathLike[str], form: Format) -> Source:
+def read_source(
+    name_or_path: str | os.PathLike[str], form: Format, tables: LabelFiles | None = None
+) -> Source:
+    if tables is not None:
+        if not (folder := Path(name_or_path).expanduser()).is_dir():
+            allowed = f"the folder of the images that {spelled('labels')} names"
+            raise invalid("name_or_path", allowed, name_or_path)
+        return read_labelled_files(folder, tables, form)
     if isinstance(name_or_path, str):
         name = name_or_path.lower().replace("_", "-").replace("cifar-10", "cifar10")
         if name == "digits":
@@ -97,4 +124,6 @@ def _read_folder(folder: Path, form: Format) -> Source:
 def _fix_for_file(path: Path) -> str:
     if path.suffix.lower() == ".npy":
         return "Save images and labels together: `np.savez(path, x=..., y=...)`."
+    if path.suffix.lower() in (".csv", ".tsv"):
+        return f"Pass the folder of images, and this file as {spelled('labels')}."
     return "Unpack it first." if zipfile.is_zipfile(path) else "Pass the folder, not a file."

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ import numpy as np
 from keras_capsules._common.types import Array
 from keras_capsules.datasets._dataset import Dataset
 from keras_capsules.datasets._images.copies import Sample, warn_of_copies
+from keras_capsules.datasets._images.duplicates import rows_to_set_aside
 from keras_capsules.datasets._images.image_files import ImageFiles, chosen_rows
 from keras_capsules.datasets._images.pixels import Format
 
@@ -31,12 +32,15 @@ class Source:
         origin: A name or a path.
         class_names: Of the classes in any split.
         splits: Images and class numbers under `"train"`, `"val"` and `"test"`, as far as the
-            source has those. Unsplit images count as `"train"`.
+            source has those. Unsplit images count as `"train"`. Images with several labels have
+            multi-hot rows.
+        mentions: Where a table first names each class.
     """
 
     origin: str | Path
     class_names: tuple[str, ...]
     splits: Mapping[str, Labelled]
+    mentions: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def from_arrays(
@@ -66,15 +70,39 @@ class Source:
             },
         )
 
-    def as_dataset(self, seed: int, validation_split: float = 0.0) -> Dataset:
-        """Makes the splits that are missing."""
+    @property
+    def name(self) -> str:
+        return self.origin.resolve().name if isinstance(self.origin, Path) else self.origin
+
+    @property
+    def is_multi_label(self) -> bool:
+        return any(y.ndim == 2 for _, y in self.splits.values())
+
+    @property
+    def has_files(self) -> bool:
+        return any(isinstance(x, ImageFiles) for x, _ in self.splits.values())
+
+    @property
+    def num_training_images(self) -> int:
+        """Roughly, once the test images are set aside."""
+        count = len(self.splits["train"][1]) if "train" in self.splits else 0
+        return max(1, count if len(self.splits) > 1 else round(count * (1 - _TEST_SHARE)))
+
+    def as_dataset(
+        self, seed: int, validation_split: float = 0.0, *, group_duplicates: bool = False
+    ) -> Dataset:
+        """Makes the splits that are missing. `group_duplicates` is as in `load`."""
         self._check_classes()
         self._warn_if_blank()
-        splits = self._completed(self.splits, seed, validation_split)
-        warn_of_copies(self._own_samples(splits, seed, validation_split))
-        name = self.origin.resolve().name if isinstance(self.origin, Path) else self.origin
+        splits = self._completed(self.splits, seed, validation_split, group_duplicates)
+        warn_of_copies(self._own_samples(splits, seed, 0 if group_duplicates else validation_split))
         val = splits.get("val", (None, None))
-        return Dataset(name, self.class_names, *splits["train"], *splits["test"], *val)
+        return Dataset(self.name, self.class_names, *splits["train"], *splits["test"], *val)
+
+    def described(self, names: Sequence[str]) -> str:
+        """Lists classes for a message, each with its row if it came from a table."""
+        places = (f" ({self.mentions[x]})" if x in self.mentions else "" for x in names)
+        return f"[{', '.join([f'{x!r}{at}' for x, at in zip(names, places, strict=True)][:10])}]"
 
     def _check_classes(self) -> None:
         if "train" not in self.splits:
@@ -87,11 +115,13 @@ class Source:
                 f"'{self.origin}' must have at least two classes. Received: only "
                 f"{self.class_names[0]!r}. Add images of another class."
             )
-        counts = np.bincount(self.splits["train"][1], minlength=len(self.class_names))
+        y = self.splits["train"][1]
+        counts = y.sum(0) if y.ndim == 2 else np.bincount(y, minlength=len(self.class_names))
         if unseen := [self.class_names[each] for each in np.flatnonzero(counts == 0)]:
             raise ValueError(
-                f"The test or validation classes of '{self.origin}' include {unseen[:10]}, which "
-                "no training image has. Check the spelling, and that the splits belong together."
+                f"The test or validation classes of '{self.origin}' include "
+                f"{self.described(unseen)}, which no training image has. Check the spelling, and "
+                "that the splits belong together."
             )
 
     def _warn_if_blank(self) -> None:
@@ -107,15 +137,17 @@ class Source:
             )
 
     def _completed(
-        self, given: Mapping[str, Labelled], seed: int, validation_split: float
+        self, given: Mapping[str, Labelled], seed: int, share: float, group_duplicates: bool = False
     ) -> dict[str, Labelled]:
         splits = dict(given)
         if "test" not in splits and "val" in splits:
             splits["test"] = splits.pop("val")
         if "test" not in splits:
             splits["train"], splits["test"] = self._divided(splits["train"], _TEST_SHARE, seed)
-        if validation_split and "val" not in splits:
-            splits["train"], splits["val"] = self._divided(splits["train"], validation_split, seed)
+        if share and "val" not in splits:
+            divide = divided_by_groups if group_duplicates else self._divided
+            train, val = divide(splits["train"], share, seed)
+            splits |= {"train": train, "val": val} if len(val[1]) else {}
         return splits
 
     def _own_samples(
@@ -124,32 +156,58 @@ class Source:
         """Lists the samples to check for copies. Users cannot mend a published set's."""
         if isinstance(splits["train"][0], ImageFiles):
             for split, (x, y) in splits.items():
-                for path, label in zip(x.paths, y.tolist(), strict=True):
-                    yield Sample(str(path), path, split, label)
+                for path, label in zip(x.paths, y, strict=True):
+                    yield Sample(str(path), path, split, label.tobytes())
         elif Path(self.origin).suffix.lower() == ".npz":
             # Splitting the row numbers likewise tells where each image is in the file.
             numbers = {split: (np.arange(len(y)), y) for split, (_, y) in self.splits.items()}
+            images = self._completed(self.splits, seed, validation_split)
             for split, (rows, y) in self._completed(numbers, seed, validation_split).items():
-                for image, row, label in zip(splits[split][0], rows, y.tolist(), strict=True):
-                    yield Sample(f"image {row}", image.tobytes(), split, label)
+                for image, row, label in zip(images[split][0], rows, y, strict=True):
+                    yield Sample(f"image {row}", image.tobytes(), split, label.tobytes())
 
     def _divided(self, labelled: Labelled, share: float, seed: int) -> list[Labelled]:
         """Sets aside `share` of each class. Both parts get at least one image of each."""
         from sklearn.model_selection import train_test_split
 
-        (x, y), parts = labelled, []
+        parts = []
         # Each class has its own seed, so that adding a file changes no other class's split.
-        for label, name in enumerate(self.class_names):
-            if len(rows := np.flatnonzero(y == label)) < 2:
+        for label, rows in _rows_by_class(labelled[1]):
+            if len(rows) > 1:
+                aside = min(max(1, round(share * len(rows))), len(rows) - 1)
+                parts.append(train_test_split(rows, test_size=aside, random_state=seed + label))
+            elif self.is_multi_label:
+                parts.append((rows, rows[:0]))
+            else:
                 raise ValueError(
-                    f"The class {name!r} of '{self.origin}' has one image to train on, so none "
-                    "can be set aside. Add images, or remove the class."
+                    f"The class {self.described([self.class_names[label]])[1:-1]} of "
+                    f"'{self.origin}' has one image to train on, so none can be set aside. Add "
+                    "images, or remove the class."
                 )
-            aside = min(max(1, round(share * len(rows))), len(rows) - 1)
-            parts.append(train_test_split(rows, test_size=aside, random_state=seed + label))
-        rng = np.random.default_rng(seed)
-        orders = [rng.permutation(np.concatenate(each)) for each in zip(*parts, strict=True)]
-        return [(chosen_rows(x, rows), y[rows]) for rows in orders]
+        return _shuffled(labelled, parts, seed)
+
+
+def divided_by_groups(labelled: Labelled, share: float, seed: int) -> list[Labelled]:
+    """Sets aside about `share` of each class, and never separates an image from its duplicates."""
+    parts = []
+    for label, rows in _rows_by_class(labelled[1]):
+        aside = rows_to_set_aside(labelled[0], rows, share, seed + label)
+        parts.append((np.setdiff1d(rows, aside), aside))
+    return _shuffled(labelled, parts, seed)
+
+
+def _rows_by_class(y: Array) -> Iterator[tuple[int, Array]]:
+    """An image with several labels counts for the rarest, and those with none as one more class."""
+    if y.ndim == 2:
+        y = np.where(y.any(1), np.where(y > 0, y.sum(0), np.inf).argmin(1), y.shape[1])
+    return ((label, np.flatnonzero(y == label)) for label in np.unique(y).tolist())
+
+
+def _shuffled(labelled: Labelled, parts: Sequence[Any], seed: int) -> list[Labelled]:
+    """Takes each class's kept and set-aside rows, and returns the two splits."""
+    (x, y), rng = labelled, np.random.default_rng(seed)
+    orders = [rng.permutation(np.concatenate(each)) for each in zip(*parts, strict=True)]
+    return [(chosen_rows(x, rows), y[rows]) for rows in orders]
 
 
 def class_order(label: Any) -> tuple[bool, int, str]:

@@ -33,7 +33,7 @@ def split_folders(root: Path, is_sample: IsSample) -> dict[str, Path]:
     """
     root = _unwrapped(root, is_sample)
     folders = subfolders(root)
-    named = {each: split for each in folders if (split := _split_in_name(each))}
+    named = {each: split for each in folders if (split := split_in_name(each))}
     # Beside a folder called test, one called test_unlabeled is no split.
     exact = {split for each, split in named.items() if each.name.lower() in SPLIT_WORDS}
     named = {
@@ -92,7 +92,7 @@ def _warn_if_like_splits(folders: list[Path], named: dict[Path, str], is_sample:
     )
 
 
-def _split_in_name(folder: Path) -> str | None:
+def split_in_name(folder: Path) -> str | None:
     """Reads names such as Training, test_set, seg_train and valdata."""
     words = re.findall("[a-z]+", folder.name.lower())
     stems = (re.sub("(set|data|images)$", "", each) for each in words)

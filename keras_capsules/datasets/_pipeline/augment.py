@@ -1,4 +1,7 @@
-"""Random changes to a batch of images, which a seed repeats exactly."""
+"""Random changes to a batch of images, which a seed repeats exactly.
+
+In the helpers, `xp` is NumPy or `keras.ops`.
+"""
 
 import math
 from collections.abc import Collection
@@ -11,9 +14,20 @@ from keras_capsules._common.arguments import invalid
 from keras_capsules._common.backend import tensorflow
 from keras_capsules._common.types import Array, Tensor
 
-CHANGES = ("shift", "rotate", "zoom", "flip", "brightness", "pixel_shift")
-# Each image draws one random number for each entry here. A shift needs one for each axis.
-_DRAWS = ("shift", *CHANGES, "pixel_shift")
+# How many random numbers each image draws for each change. New entries go last, so that a seed
+# keeps giving the others the same numbers.
+_DRAWS = {
+    "shift": 2,
+    "rotate": 1,
+    "zoom": 1,
+    "flip": 1,
+    "brightness": 1,
+    "pixel_shift": 2,
+    "crop": 4,
+    "contrast": 1,
+    "resize_filter": 2,
+}
+CHANGES = tuple(_DRAWS)
 # These changes never turn a digit, or a sample of any other class, into another class.
 _SAFE_CHANGES = CHANGES[:3]
 _MAX_SHIFT = 0.08  # Of a side.
@@ -22,6 +36,11 @@ _MAX_ZOOM = 0.1
 _MAX_BRIGHTNESS = 0.2
 # After rounding, a third of the images move by a whole pixel along each axis, without blur.
 _PIXEL_SHIFT_RANGE = 0.75
+_MAX_CROP = 0.4  # Of a side.
+_MAX_STRETCH = 0.1
+_MAX_CONTRAST = 0.3
+
+Draws = dict[str, list[Tensor]]
 
 
 def checked_changes(augment: Any, shape: tuple[int, ...]) -> tuple[str, ...]:
@@ -36,64 +55,113 @@ def checked_changes(augment: Any, shape: tuple[int, ...]) -> tuple[str, ...]:
     return tuple(each for each in CHANGES if each in names)
 
 
-def augmented(images: Tensor, changes: Collection[str], key: Tensor) -> Tensor:
-    """Augments inside `tf.data`. A resumed run would lose the state of Keras's random layers."""
+def augmented(batch: tuple[Tensor, ...], changes: Collection[str], key: Tensor) -> Any:
+    """Augments inside `tf.data`. A resumed run would lose the state of Keras's random layers.
+
+    Args:
+        batch: Images and labels. For `"resize_filter"`, also the images without antialiasing.
+    """
+    images, labels, *aliased = batch
     if not changes:
-        return images
-    shape = [len(_DRAWS), ops.shape(images)[0]]
-    draws = tensorflow("`tf.data`").random.stateless_uniform(shape, key, -1, 1)
-    transforms, gains = _transforms_and_gains(ops, draws, changes, images.shape)
+        return images, labels
+    shape = [sum(_DRAWS.values()), ops.shape(images)[0]]
+    draws = _by_change(tensorflow("`tf.data`").random.stateless_uniform(shape, key, -1, 1), changes)
+    sources = _mixed(ops, images, aliased, draws)
     # Keras takes a projective transform, whose last two numbers are 0 for an affine one.
-    moved = ops.image.affine_transform(
-        images,
-        ops.pad(transforms, [(0, 0), (0, 2)]),
-        fill_mode="nearest",
-        data_format="channels_last",
-    )
-    return _brightened(ops, moved, gains, images)
+    transforms = ops.pad(_transforms(ops, draws, changes, images.shape), [(0, 0), (0, 2)])
+
+    def warped(interpolation: str) -> Tensor:
+        return ops.image.affine_transform(
+            sources, transforms, interpolation, fill_mode="nearest", data_format="channels_last"
+        )
+
+    moved = warped("bilinear")
+    if aliased:
+        moved = ops.where(_for_each_image(_stays_sharp(draws)), warped("nearest"), moved)
+    return _relit(ops, moved, draws, changes, images), labels
 
 
-def augmented_on_host(images: Array, changes: Collection[str], rng: np.random.Generator) -> Array:
+def augmented_on_host(
+    batch: tuple[Array, ...], changes: Collection[str], rng: np.random.Generator
+) -> tuple[Array, Array]:
     """The same changes in NumPy, which leaves the accelerator to the training step."""
     from scipy import ndimage
 
-    draws = rng.uniform(-1, 1, (len(_DRAWS), len(images)))
-    transforms, gains = _transforms_and_gains(np, draws, changes, images.shape)
+    images, labels, *aliased = batch
+    draws = _by_change(rng.uniform(-1, 1, (sum(_DRAWS.values()), len(images))), changes)
+    sources, orders = _mixed(np, images, aliased, draws), 1 - _stays_sharp(draws)
     # Keras's matrices have x first, and SciPy's the row.
-    matrices = transforms.reshape(-1, 2, 3)[:, ::-1][:, :, [1, 0, 2]]
+    matrices = _transforms(np, draws, changes, images.shape).reshape(-1, 2, 3)
+    matrices = matrices[:, ::-1][:, :, [1, 0, 2]]
     moved = np.empty(images.shape, "float32")
     for at, channel in np.ndindex(len(images), images.shape[3]):
         moved[at, ..., channel] = ndimage.affine_transform(
-            images[at, ..., channel], matrices[at], output="float32", order=1, mode="nearest"
+            sources[at, ..., channel],
+            matrices[at],
+            output="float32",
+            order=orders[at],
+            mode="nearest",
         )
-    return np.asarray(_brightened(np, moved, gains, images), "float32")
+    return np.asarray(_relit(np, moved, draws, changes, images), "float32"), labels
 
 
-def _brightened(xp: Any, moved: Tensor, gains: Tensor, originals: Tensor) -> Tensor:
-    """Scales the brightness. Pixels on the 0..1 scale are clipped to it, as a decoder needs."""
-    is_from_0_to_1 = xp.all((originals >= 0) & (originals <= 1))
-    return xp.where(is_from_0_to_1, xp.clip(moved * gains, 0, 1), moved * gains)
+def _by_change(numbers: Tensor, changes: Collection[str]) -> Draws:
+    """Deals out rows of numbers from -1 to 1. A change that is not asked for gets zeros."""
+    rows = iter(range(numbers.shape[0]))
+    return {
+        name: [numbers[next(rows)] * float(name in changes) for _ in range(count)]
+        for name, count in _DRAWS.items()
+    }
 
 
-def _transforms_and_gains(
-    xp: Any, draws: Tensor, changes: Collection[str], shape: tuple[int, ...]
-) -> tuple[Tensor, Tensor]:
-    """Turns numbers from -1 to 1 into each image's affine transform and brightness.
+def _mixed(xp: Any, images: Tensor, aliased: list[Tensor], draws: Draws) -> Tensor:
+    """A quarter of the images get each filter, and the others something between the two."""
+    if not aliased:
+        return images
+    share = _for_each_image(xp.clip(0.5 + draws["resize_filter"][0], 0, 1))
+    return images + share * (aliased[0] - images)
 
-    `xp` is NumPy or `keras.ops`.
-    """
-    across, down, turn, zoom, side, light, step_across, step_down = (
-        draws[index] * float(name in changes) for index, name in enumerate(_DRAWS)
-    )
+
+def _stays_sharp(draws: Draws) -> Tensor:
+    """Whether an image is warped by nearest neighbours. Interpolation would blur its aliasing."""
+    return draws["resize_filter"][1] > 0
+
+
+def _transforms(xp: Any, draws: Draws, changes: Collection[str], shape: tuple[int, ...]) -> Tensor:
+    """Returns the affine map of each image, from an output pixel to its source."""
     _, height, width, _ = shape
-    mirror, scale = xp.where(side < 0, -1.0, 1.0), 1 + _MAX_ZOOM * zoom
+    (turn,), (zoom,), (side,) = draws["rotate"], draws["zoom"], draws["flip"]
+    size, stretch, *place = draws["crop"]
+    cut = _MAX_CROP * (size + float("crop" in changes)) / 2
+    across, down = (
+        _MAX_SHIFT * length * shift + xp.round(_PIXEL_SHIFT_RANGE * step) + length * cut / 2 * at
+        for length, shift, step, at in zip(
+            (width, height), draws["shift"], draws["pixel_shift"], place, strict=True
+        )
+    )
+    scale = (1 + _MAX_ZOOM * zoom) * (1 - cut)
     cos, sin = scale * xp.cos(_MAX_ANGLE * turn), scale * xp.sin(_MAX_ANGLE * turn)
-    across = _MAX_SHIFT * width * across + xp.round(_PIXEL_SHIFT_RANGE * step_across)
-    down = _MAX_SHIFT * height * down + xp.round(_PIXEL_SHIFT_RANGE * step_down)
-    # Each transform maps an output pixel to its source, and rotates about the image's centre.
+    mirror = xp.where(side < 0, -1.0, 1.0) * (1 + _MAX_STRETCH * stretch)
+    # It turns about the image's centre.
     x, y = (width - 1) / 2, (height - 1) / 2
     transform = [
         *(mirror * cos, -sin, x - mirror * cos * x + sin * y + across),
         *(mirror * sin, cos, y - mirror * sin * x - cos * y + down),
     ]
-    return xp.stack(transform, 1), 1 + _MAX_BRIGHTNESS * light[:, None, None, None]
+    return xp.stack(transform, 1)
+
+
+def _relit(
+    xp: Any, moved: Tensor, draws: Draws, changes: Collection[str], originals: Tensor
+) -> Tensor:
+    """Pixels on the 0..1 scale are clipped to it, as a decoder needs."""
+    if "contrast" in changes:
+        mean = xp.mean(moved, axis=(1, 2, 3), keepdims=True)
+        moved = mean + (moved - mean) * (1 + _MAX_CONTRAST * _for_each_image(*draws["contrast"]))
+    moved = moved * (1 + _MAX_BRIGHTNESS * _for_each_image(*draws["brightness"]))
+    is_from_0_to_1 = xp.all((originals >= 0) & (originals <= 1))
+    return xp.where(is_from_0_to_1, xp.clip(moved, 0, 1), moved)
+
+
+def _for_each_image(values: Tensor) -> Tensor:
+    return values[:, None, None, None]

@@ -10,8 +10,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_capsules._common.arguments import spelled
 from keras_capsules._common.backend import is_on_tensorflow
 from keras_capsules._common.types import Array
+from keras_capsules.datasets._images.image_files import without_antialiasing
 from keras_capsules.datasets._pipeline import tf_batches
 from keras_capsules.datasets._pipeline.host_batches import HostBatches, batch_limits
 
@@ -32,8 +34,11 @@ class Epochs:
         """Gives a new epoch on each iteration or, with `first_epoch`, endless epochs."""
         limits = batch_limits(len(self.y), self.batch_size, self.drop_remainder)
         round_robin = _round_robin(self.y) if self.balance else None
+        parts: tuple[Any, ...] = (self.x, self.y)
+        if "resize_filter" in self.changes:
+            parts += (without_antialiasing(self.x),)
         if is_on_tensorflow():
-            return tf_batches.epochs(self, len(limits) - 1, round_robin, first_epoch)
+            return tf_batches.epochs(self, parts, len(limits) - 1, round_robin, first_epoch)
 
         def order(rng: np.random.Generator) -> Array:
             rows = rng.permutation(len(self.y))
@@ -42,7 +47,7 @@ class Epochs:
             return rng.permutation(rows[np.argsort(self.y[rows], kind="stable")][round_robin])
 
         return HostBatches(
-            (self.x, self.y),
+            parts,
             limits,
             order,
             changes=self.changes,
@@ -88,6 +93,8 @@ def _round_robin(labels: Array) -> Array:
 
     No sample repeats before its class runs out.
     """
+    if labels.ndim > 1:
+        raise ValueError(f"{spelled('balance')} needs one label for each image. Leave it out.")
     _, counts = np.unique(labels, return_counts=True)
     rounds, classes = np.divmod(np.arange(len(labels)), len(counts))
     return np.asarray((np.cumsum(counts) - counts)[classes] + rounds % counts[classes])

@@ -11,6 +11,7 @@ from keras_capsules._common.data_parallel import placed
 from keras_capsules._common.types import Array
 from keras_capsules.datasets._images.image_files import ImageFiles
 from keras_capsules.datasets._pipeline.augment import augmented_on_host
+from keras_capsules.datasets._pipeline.disk_array import DiskArray
 
 
 class HostBatches(keras.utils.PyDataset):
@@ -20,7 +21,7 @@ class HostBatches(keras.utils.PyDataset):
         parts: An array or `ImageFiles`, or a tuple or dict of them.
         limits: Where each batch of an epoch starts, and where the last one stops.
         order: Draws an epoch's row numbers. None keeps the rows in order.
-        changes: What `augment` names. They apply to the first of two parts.
+        changes: What `augment` names. The parts are then those of `augmented`.
         first_epoch: If given, the batches start with this epoch and never end.
         distribution: A `DataParallel`, on whose devices the batches then go.
 
@@ -73,7 +74,7 @@ class HostBatches(keras.utils.PyDataset):
         batch = keras.tree.map_structure(lambda each: each[rows], self._parts)
         if self._changes:
             rng = np.random.default_rng([self._seed, epoch, step + 1])
-            batch = augmented_on_host(batch[0], self._changes, rng), batch[1]
+            batch = augmented_on_host(batch, self._changes, rng)
         return batch
 
     def on_epoch_begin(self) -> None:
@@ -94,4 +95,4 @@ def batch_limits(count: int, batch_size: int, drop_remainder: bool = False) -> l
 
 
 def _indexable(values: Any) -> Any:
-    return values if isinstance(values, ImageFiles) else np.asarray(values)
+    return values if isinstance(values, ImageFiles | DiskArray) else np.asarray(values)

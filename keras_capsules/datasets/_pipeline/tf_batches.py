@@ -7,14 +7,17 @@ from keras_capsules._common.backend import tensorflow
 from keras_capsules._common.types import Array, Tensor
 from keras_capsules.datasets._images.image_files import ImageFiles
 from keras_capsules.datasets._pipeline.augment import augmented
+from keras_capsules.datasets._pipeline.disk_array import DiskArray
 
 if TYPE_CHECKING:
     from keras_capsules.datasets._pipeline.batches import Epochs
 
 
-def epochs(plan: "Epochs", steps: int, round_robin: Array | None, first_epoch: int | None) -> Any:
+def epochs(
+    plan: "Epochs", parts: Any, steps: int, round_robin: Array | None, first_epoch: int | None
+) -> Any:
     """Implements `Epochs.batches`. `round_robin` holds the indices that balance the classes."""
-    tf, x, y, seed = _tensorflow(), plan.x, plan.y, plan.seed
+    tf, y, seed = _tensorflow(), plan.y, plan.seed
     random = tf.random.experimental
 
     def steps_of(epoch: Tensor) -> Any:
@@ -28,8 +31,8 @@ def epochs(plan: "Epochs", steps: int, round_robin: Array | None, first_epoch: i
         return rows.enumerate().map(lambda step, at: (at, random.stateless_fold_in(key, step)))
 
     def batches_of(numbers: Any) -> Any:
-        batches = _gathered(numbers.flat_map(steps_of), (x, y))
-        return batches.map(lambda batch, key: (augmented(batch[0], plan.changes, key), batch[1]))
+        batches = _gathered(numbers.flat_map(steps_of), parts)
+        return batches.map(lambda batch, key: augmented(batch, plan.changes, key))
 
     if first_epoch is not None:
         return batches_of(tf.data.Dataset.counter(first_epoch))
@@ -64,7 +67,7 @@ def _gathered(rows: Any, parts: Any) -> Any:
     """
     tf = _tensorflow()
     arrays = tf.nest.flatten(parts)
-    files = {at: each for at, each in enumerate(arrays) if isinstance(each, ImageFiles)}
+    files = {at: each for at, each in enumerate(arrays) if isinstance(each, ImageFiles | DiskArray)}
     layout = tf.nest.map_structure(lambda _: 0, parts)
 
     def read(at: int, chosen: Tensor, tensor: Tensor) -> Tensor:

@@ -61,7 +61,7 @@ def output_kinds(model: keras.Model, outputs: Samples, num_names: int) -> dict[s
     info = output_info(model)
     if info.kind == "mask":
         return dict.fromkeys(outputs, OutputKind((Decision(0.5, is_mask=True),)))
-    if info.kind == "anomaly_score":
+    if info.kind == "anomaly_score" or info.threshold is not None:
         rules = () if info.threshold is None else (Decision(info.threshold),)
         return dict.fromkeys(outputs, OutputKind(rules))
     heads = last_layers(model, list(outputs))

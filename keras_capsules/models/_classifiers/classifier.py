@@ -67,6 +67,8 @@ class CapsuleClassifier(CapsuleModel):
             `fit` and `evaluate` tell you when the input is on another scale.
         class_names: In the order of the scores. They are saved with the model, and plots and
             exported files use them. The attribute may also be set later.
+        threshold: For several labels an input: the score above which a class counts as present.
+            Exported files store it, and the command's `predict` then gives every such class.
 
     Attributes:
         encoder: As given.
@@ -98,6 +100,7 @@ class CapsuleClassifier(CapsuleModel):
         reconstruction_weight: float = 0.0005,
         pixel_range: Sequence[float] | None = None,
         class_names: Sequence[Any] | None = None,
+        threshold: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -123,6 +126,7 @@ class CapsuleClassifier(CapsuleModel):
         self.pixel_range = checked_range(pixel_range, reconstruction_loss)
         self._freeze_layers_if_asked()
         self.class_names = class_names
+        self.threshold = None if threshold is None else number("threshold", threshold, 0, 1)
         if encoder.built and getattr(encoder, "inputs", None):
             self.build(encoder.input_shape)
 
@@ -262,7 +266,7 @@ class CapsuleClassifier(CapsuleModel):
         return self._symbolic_scores
 
     def _output_info(self) -> OutputInfo:
-        return OutputInfo("class_scores", class_names=self.class_names)
+        return OutputInfo("class_scores", class_names=self.class_names, threshold=self.threshold)
 
     def _new_loss(self) -> keras.losses.Loss:
         return _LOSSES[self.default_loss]()

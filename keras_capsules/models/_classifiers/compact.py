@@ -43,9 +43,11 @@ def compact_capsnet(
         decoder: Also learn to redraw the image, which must then lie in 0..1.
         routing: The class layer's algorithm.
         stem: How the convolutions halve a side: `"strided"`, or `"pooled"`, which takes maxima
-            and is slower and more accurate. Neither halves a side of 8.
+            and is slower and more accurate. Neither halves a side of 8. `"residual"` is for
+            photos: it pools down to a side of 4, with a residual convolution after each step.
         filters: The width of the first convolution. Later ones have up to four times as many
-            in the strided stem, and twice as many in the pooled one.
+            in the strided stem, and twice as many in the pooled one. The residual stem ends
+            with four times as many, and each stage before that is half as wide.
         primary_capsules: The number of primary capsules at each position.
         primary_dim: The number of components in a primary capsule.
         capsule_dim: The number of components in a class capsule.
@@ -69,8 +71,7 @@ def compact_capsnet(
     parts = PrimaryCapsule2D(
         positive_int("primary_capsules", primary_capsules),
         positive_int("primary_dim", primary_dim),
-        kernel_size=_last_window(stages),
-        strides=2,
+        **_last_window(stages),
         name="primary_capsules",
     )(apply_stem(images, stages, dropout))
     classes = CapsuleLayer(
@@ -130,9 +131,9 @@ def compact_cnn(
     width *= positive_int("primary_dim", primary_dim)
 
     images = keras.Input(shape, name="image")
-    x = Conv2D(
-        width, _last_window(stages), strides=2, activation="relu", data_format="channels_last"
-    )(apply_stem(images, stages, dropout))
+    x = Conv2D(width, **_last_window(stages), activation="relu", data_format="channels_last")(
+        apply_stem(images, stages, dropout)
+    )
     x = keras.layers.Flatten("channels_last")(x)
     capsule_weights = x.shape[1] * num_classes * positive_int("capsule_dim", capsule_dim)
     units = max(1, round(capsule_weights / (x.shape[1] + 1 + num_classes)))
@@ -141,9 +142,11 @@ def compact_cnn(
     return keras.Model(images, scores, name=name)
 
 
-def _last_window(stages: list[Stage]) -> list[int]:
-    """An even side needs a wider window, or its last row would go unread."""
-    return [3 if side % 2 else 4 for side in stages[-1].grid]
+def _last_window(stages: list[Stage]) -> dict[str, Any]:
+    if stages[-1].is_residual:
+        return {"kernel_size": 1}
+    # An even side needs a wider window, or its last row would go unread.
+    return {"kernel_size": [3 if side % 2 else 4 for side in stages[-1].grid], "strides": 2}
 
 
 def _mirrored_decoder(width: int, stages: list[Stage], shape: tuple[int, int, int]) -> keras.Model:

@@ -1,7 +1,7 @@
 """The convolutions of the compact models, planned from the size of the images."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import keras
 
@@ -16,6 +16,10 @@ from keras_capsules.models._stock_layers import (
 
 # A stem halves each side until it is this long or less.
 _FINAL_SIDE = 8
+# The residual stem goes further, and has at least this many stages.
+_RESIDUAL_FINAL_SIDE = 4
+_RESIDUAL_STAGES = 3
+_MIN_RESIDUAL_FILTERS = 16
 
 
 @dataclass(frozen=True)
@@ -36,16 +40,19 @@ _LAYOUTS = {
 
 @dataclass(frozen=True)
 class Stage:
-    """One convolution, and the grid that it gives."""
+    """One convolution, and the grid that it gives. A residual stage adds a second one to it."""
 
     filters: int
     strides: tuple[int, ...]
     grid: tuple[int, ...]
     pools: bool
+    is_residual: bool = False
 
 
 def plan_stem(stem: str, grid: tuple[int, ...], filters: int) -> list[Stage]:
-    layout = _LAYOUTS[one_of("stem", stem, tuple(_LAYOUTS))]
+    if one_of("stem", stem, (*_LAYOUTS, "residual")) == "residual":
+        return _plan_residual(grid, positive_int("filters", filters))
+    layout = _LAYOUTS[stem]
     widths = [positive_int("filters", filters) * each for each in layout.widths]
     stages: list[Stage] = []
     while (index := len(stages)) < len(widths) or max(grid) > _FINAL_SIDE:
@@ -57,9 +64,28 @@ def plan_stem(stem: str, grid: tuple[int, ...], filters: int) -> list[Stage]:
     return stages
 
 
+def _plan_residual(grid: tuple[int, ...], filters: int) -> list[Stage]:
+    """Counts widths back from the last stage, so that a larger image adds only narrow ones."""
+    steps: list[tuple[tuple[int, ...], tuple[int, ...]]] = []
+    while max(grid) > _RESIDUAL_FINAL_SIDE:
+        strides = tuple(2 if side > _RESIDUAL_FINAL_SIDE else 1 for side in grid)
+        grid = tuple(math.ceil(side / stride) for side, stride in zip(grid, strides, strict=True))
+        steps.append((strides, grid))
+    steps += [((1, 1), grid)] * (_RESIDUAL_STAGES - len(steps))
+    least = min(filters, _MIN_RESIDUAL_FILTERS)
+    widths = [max(least, 4 * filters >> later) for later in reversed(range(len(steps)))]
+    return [
+        Stage(width, strides, grid, pools=max(strides) > 1, is_residual=True)
+        for width, (strides, grid) in zip(widths, steps, strict=True)
+    ]
+
+
 def apply_stem(x: Tensor, stages: list[Stage], dropout: float) -> Tensor:
     for stage in stages:
         x = _convolve(x, stage, is_first=stage is stages[0])
+        if stage.is_residual:
+            plain = replace(stage, strides=(1, 1), pools=False)
+            x = keras.layers.Add()([x, _convolve(x, plain, is_first=False)])
     return keras.layers.Dropout(float(dropout))(x) if share_below_one("dropout", dropout) else x
 
 

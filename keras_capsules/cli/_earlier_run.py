@@ -1,0 +1,91 @@
+"""The run that `train --from` starts with: its model, its size of images, and its splits."""
+
+import argparse
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import keras
+
+from keras_capsules._common.arguments import invalid
+from keras_capsules._common.saving import load_model
+from keras_capsules.cli._recipe import DEFAULT_MODEL, HEADS
+from keras_capsules.cli._run_folder import KERAS_FILE
+from keras_capsules.cli._saved import model_file, results_beside
+from keras_capsules.datasets import Dataset
+
+
+@dataclass(frozen=True)
+class EarlierRun:
+    """`path` is its model's file, and `results` what lies beside that."""
+
+    name: str
+    path: Path
+    results: dict[str, Any]
+
+    @classmethod
+    def at(cls, given: Path | None, out: Path | None) -> Self | None:
+        if given is None:
+            return None
+        path = model_file(given)
+        if path.name != KERAS_FILE or not (results := results_beside(path)):
+            fix = "To build on another .keras file, pass it as --backbone."
+            raise invalid("--from", "a folder that train wrote", str(given), fix)
+        if out is not None and path.resolve().is_relative_to(out.expanduser().resolve()):
+            fix = "A stopped run needs the earlier one to go on."
+            raise invalid("--out", "another folder than --from", str(out), fix)
+        return cls(str(given), path, results)
+
+    @property
+    def channels(self) -> int:
+        return int(self.results["image_shape"][2])
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The splits stay the same, or the test images would be some that it was trained on."""
+        return {
+            "from": self.name,
+            "split_seed": self.results.get("split_seed", self.results["seed"]),
+        }
+
+    def applied_to(self, given: argparse.Namespace) -> argparse.Namespace:
+        """Fills in the flags that shape the model, and refuses other values for them."""
+        results, arguments = self.results, argparse.Namespace(**vars(given))
+        kept = {
+            **{name: results.get(name) for name in ("model", "recipe", "decoder", "backbone")},
+            "image_size": tuple(results["image_shape"][:2]),
+            "task": "anomaly" if results.get("task") == "anomaly" else "classification",
+        }
+        defaults = {"model": DEFAULT_MODEL, "task": "classification"}
+        for name, value in kept.items():
+            asked = getattr(given, name)
+            if (asked not in (defaults.get(name), value) and HEADS.get(asked) != value) or (
+                value is None and asked is not None
+            ):
+                allowed = f"left out with --from, since that run has {value}"
+                raise invalid(f"--{name.replace('_', '-')}", allowed, asked)
+            setattr(arguments, name, value)
+        if given.validation_split is None and (results["validation_split"] or not given.patience):
+            arguments.validation_split = results["validation_split"]
+        arguments.normal = given.normal or results.get("normal")
+        return arguments
+
+    def copy_into(self, model: keras.Model, data: Dataset) -> None:
+        """Copies the weights. Those whose shape depends on the number of classes may stay new."""
+        old = load_model(self.path).get_weights()
+        for weight, values in zip(model.weights, old, strict=True):
+            if tuple(weight.shape) == values.shape:
+                weight.assign(values)
+        if list(data.class_names) != self.results["class_names"]:
+            print(f"The classes differ from those of '{self.name}', so they are learned anew")
+
+    def warn_of_seen_images(self, data: Dataset, checksum: str) -> None:
+        is_related = set(data.class_names) & set(self.results["class_names"])
+        if is_related and checksum != self.results["data_checksum"]:
+            warnings.warn(
+                f"The training images differ from those of '{self.name}'. Unless the test images "
+                "have a folder of their own, some may be ones that it was trained on, and the "
+                "accuracy too high.",
+                stacklevel=1,
+            )

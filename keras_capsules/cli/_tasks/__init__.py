@@ -1,0 +1,7 @@
+"""One `Task` for each kind of job."""
+
+from keras_capsules.cli._tasks.anomaly import ANOMALY
+from keras_capsules.cli._tasks.classification import CLASSIFICATION
+from keras_capsules.cli._tasks.multi_label import MULTI_LABEL
+
+TASKS = {each.name: each for each in (CLASSIFICATION, MULTI_LABEL, ANOMALY)}

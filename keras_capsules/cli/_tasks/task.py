@@ -1,0 +1,70 @@
+"""What differs between the kinds of job that the commands do."""
+
+import argparse
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from keras_capsules._common.types import Array
+from keras_capsules.cli._page import Markup
+from keras_capsules.datasets import Dataset
+from keras_capsules.datasets._images.pixels import Format
+from keras_capsules.datasets._images.source import Source
+
+Settings = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A model's scores beside the labels. `threshold` is the model's, if it has one."""
+
+    y: Array
+    scores: Array
+    class_names: tuple[str, ...]
+    threshold: float | None = None
+
+    @property
+    def answers(self) -> Array:
+        return self.scores.argmax(-1) if self.threshold is None else self.scores > self.threshold
+
+
+@dataclass(frozen=True)
+class Run:
+    """A trained model, with its scores on the test images."""
+
+    model: keras.Model
+    data: Dataset
+    test: Scored
+    results: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One kind of job.
+
+    Attributes:
+        read: Reads what --data names.
+        split: Makes the splits. The same settings give the same ones.
+        build: Takes the data, the settings and the builder's options, and gives a new model.
+        compile: Takes the model, or its head alone, and returns what to call `fit` on.
+        calibrate: Sets what follows from validation data after training.
+        measure: Gives the figures for `results.json`, the main one first.
+        class_rows: Gives the figures of each class.
+        report: Gives the sections of `report.html` that are particular to the job.
+    """
+
+    name: str
+    read: Callable[[argparse.Namespace, Format], Source]
+    split: Callable[[Source, Settings], Dataset]
+    build: Callable[[Dataset, Settings, Mapping[str, Any]], keras.Model]
+    compile: Callable[[keras.Model, keras.Optimizer], keras.Model]
+    measure: Callable[[Scored], dict[str, float]]
+    class_rows: Callable[[Scored], list[dict[str, Any]]]
+    report: Callable[[Run], Iterable[Markup]]
+    calibrate: Callable[[keras.Model, Dataset, Settings], None] = lambda *_: None
+
+
+def share(part: float, whole: float) -> float | None:
+    return round(part / whole, 4) if whole else None
