@@ -20,8 +20,8 @@ def compare(model_path: Path, data_name: str, count: int, folder: Path) -> None:
     import numpy as np
 
     import keras_capsules as kc
+    from keras_capsules._common.saving import load_model
     from keras_capsules.cli._data import calibration_sample
-    from keras_capsules.cli._saved import load_model
 
     model, data = load_model(model_path), kc.datasets.load(data_name)
     x, y = data.x_test[:count], data.y_test[:count]

@@ -1,4 +1,4 @@
-"""The two anomaly scores of Li and others, as a model that saves and exports."""
+"""Anomaly scores, as a model that saves and exports."""
 
 import math
 from typing import Any, Self
@@ -19,10 +19,12 @@ from keras_capsules.models import CapsuleClassifier
 from keras_capsules.models._training.base import CapsuleModel
 from keras_capsules.models._training.data_checks import Preview, with_pixels_checked
 
-_METHODS = ("activation", "reconstruction")
+_METHODS = ("activation", "reconstruction", "heat_map")
 # Keeps the score of a blank image finite.
 _MIN_NORM = 1e-7
 _BATCH_SIZE = 128
+# A backbone needs far more memory for an image than a classifier of digits does.
+_MAPS_AT_ONCE = 16
 
 
 @saveable
@@ -34,13 +36,16 @@ class Scorer(CapsuleModel):
         "activation":      1 - max_k |v_k|
         "reconstruction":  |x - x'|^2 / |x|
 
-    The paper's scores run the other way. This model shares the classifier's weights, always
-    runs it in inference mode, and goes to `export.to_tflite` like any other.
+    The paper's scores run the other way. `"heat_map"` takes the mean of a map of errors instead.
+    This model shares the weights of `model`, always runs it in inference mode, and goes to
+    `export.to_tflite` like any other.
 
     Args:
         model: Trained on the normal classes alone. For `"activation"`, any model that ends in
-            class capsules or their activations; otherwise a `CapsuleClassifier` with a decoder.
-        method: `"activation"` or `"reconstruction"`.
+            class capsules or their activations; for `"reconstruction"`, a `CapsuleClassifier` with
+            a decoder; for `"heat_map"`, one that gives `(batch, rows, columns)`, as
+            `feature_autoencoder` does.
+        method: `"activation"`, `"reconstruction"` or `"heat_map"`.
         squared_norm: Divide the reconstruction error by `|x|^2` instead.
         threshold: The score above which an input counts as an anomaly. `fit_threshold` sets it.
 
@@ -76,13 +81,16 @@ class Scorer(CapsuleModel):
             raise invalid("model", "a `keras.Model`", model)
         self.method = one_of("method", method, _METHODS)
         self.squared_norm = boolean("squared_norm", squared_norm)
-        if method == "activation" and squared_norm:
+        if method != "reconstruction" and squared_norm:
             raise invalid("squared_norm", "False unless method='reconstruction'", squared_norm)
         if method == "reconstruction" and not (
             isinstance(model, CapsuleClassifier) and model.decoder is not None
         ):
             fix = "Train a `CapsuleClassifier` with `decoder=True`."
             raise invalid("method", "'activation' for a model without a decoder", method, fix)
+        if method == "heat_map" and np.shape(getattr(model, "output_shape", ())) != (3,):
+            allowed = "one that gives a map, (batch, rows, columns), for method='heat_map'"
+            raise invalid("model", allowed, model, "Use `feature_autoencoder`.")
         self.model = model
         self.threshold = None if threshold is None else number("threshold", threshold, -math.inf)
         self.built = True
@@ -103,6 +111,8 @@ class Scorer(CapsuleModel):
         # The constructor cannot check this, since Keras builds a loaded model's parts last.
         if not self.model.built:
             raise invalid("model", "built", self.model, "Train it first.")
+        if self.method == "heat_map":
+            return ops.mean(ops.cast(self.model(inputs, training=False), "float32"), (1, 2))
         if not isinstance(self.model, CapsuleClassifier):
             return 1 - ops.max(_activations(self.model(inputs, training=False)), -1)
         inputs = only_input(inputs, self.model)
@@ -124,8 +134,9 @@ class Scorer(CapsuleModel):
 
     def score(self, x: Any, *, batch_size: int | None = None) -> Array:
         """Returns the scores of `x`, which is anything that `predict` takes."""
+        usual = _MAPS_AT_ONCE if self.method == "heat_map" else _BATCH_SIZE
         if isinstance(x, ImageFiles):
-            x, batch_size = in_order(x, batch_size or _BATCH_SIZE), None
+            x, batch_size = in_order(x, batch_size or usual), None
         elif isinstance(x, np.ndarray):
             if not len(x):
                 return np.empty(0, "float32")
@@ -133,8 +144,17 @@ class Scorer(CapsuleModel):
             if getattr(self.model, "pixel_range", None) and self.model.decoder is not None:
                 low, high = self.model.pixel_range
                 with_pixels_checked(Preview(x, x), self.model, low, high, "Rescale the images.")
-            batch_size = batch_size or _BATCH_SIZE
+            batch_size = batch_size or usual
         return np.asarray(self.predict(x, batch_size=batch_size, verbose=0))
+
+    def heat_map(self, x: Any, *, batch_size: int | None = None) -> Array:
+        """Returns the error at each place, `(samples, rows, columns)`. Its mean is the score."""
+        if self.method != "heat_map":
+            raise invalid("method", "'heat_map' for a scorer that draws maps", self.method)
+        batch_size = batch_size or _MAPS_AT_ONCE
+        if isinstance(x, ImageFiles):
+            x, batch_size = in_order(x, batch_size), None
+        return np.asarray(self.model.predict(x, batch_size=batch_size, verbose=0))
 
     def fit_threshold(self, x_normal: Any, *, false_alarm_rate: float = 0.05) -> float:
         """Sets and returns the threshold that at most this share of new normal inputs should pass.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_capsules.cli._recipe import FEW_PHOTOS, USUAL_BACKBONE
-from keras_capsules.cli._tasks.task import Scored
+from keras_capsules.cli._task import Scored
 from keras_capsules.datasets import Dataset, ImageFiles
 
 # The gap in accuracy between training images and others that counts as overfitting.
@@ -55,7 +55,7 @@ def suggested_min_score(validation: Scored) -> float:
     order = np.argsort(-best)
     rates = np.cumsum((validation.answers != validation.y)[order]) / np.arange(1, len(best) + 1)
     last = max(np.flatnonzero(rates <= rates[-1] / 2), default=0)
-    return math.floor(100 * best[order[last]]) / 100
+    return math.floor(100 * float(best[order[last]])) / 100
 
 
 def about_min_score(min_score: float, test: Scored) -> Iterator[str]:

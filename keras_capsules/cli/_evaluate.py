@@ -13,10 +13,10 @@ from keras_capsules.cli._data import checksum, score_numbers, verification_sampl
 from keras_capsules.cli._report import as_figure, in_words
 from keras_capsules.cli._saved import SavedModel, results_beside
 from keras_capsules.cli._tables import print_csv, print_json, print_table
+from keras_capsules.cli._task import Scored, Task
 from keras_capsules.cli._tasks.anomaly import ANOMALY
 from keras_capsules.cli._tasks.classification import CLASSIFICATION
 from keras_capsules.cli._tasks.multi_label import MULTI_LABEL
-from keras_capsules.cli._tasks.task import Scored, Task
 from keras_capsules.datasets import Dataset
 from keras_capsules.datasets._images.file_index import comparable
 from keras_capsules.datasets._images.source import Labelled, Source

@@ -11,10 +11,10 @@ from keras_capsules._common.types import Strategy
 from keras_capsules.cli import _data, _recipe
 from keras_capsules.cli._earlier_run import EarlierRun
 from keras_capsules.cli._run_folder import unfinished_settings
+from keras_capsules.cli._task import Task
 from keras_capsules.cli._tasks import TASKS
 from keras_capsules.cli._tasks.anomaly import ANOMALY
 from keras_capsules.cli._tasks.multi_label import MULTI_LABEL
-from keras_capsules.cli._tasks.task import Task
 from keras_capsules.datasets import Dataset
 from keras_capsules.datasets._images.pixels import Format
 from keras_capsules.datasets._images.source import Source

@@ -152,7 +152,7 @@ RECIPES = {
         WITHOUT_CAPSULES: _PHOTOS,
         **dict.fromkeys(HEADS.values(), _HEAD),
         "feature_autoencoder": Recipe(
-            5e-3, {}, ConvMuon, batch_size=16, images_to_see=10_000, validation_split=0.2
+            5e-3, {}, batch_size=16, images_to_see=20_000, validation_split=0.2
         ),
     },
 }

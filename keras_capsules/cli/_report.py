@@ -10,7 +10,7 @@ from keras_capsules._common.types import Array
 from keras_capsules.cli._page import Markup, page, picture, section, table, thumbnail
 from keras_capsules.cli._run_folder import KERAS_FILE, REPORT_FILE, TFLITE_FILE
 from keras_capsules.cli._tables import Rows
-from keras_capsules.cli._tasks.task import Run
+from keras_capsules.cli._task import Run
 from keras_capsules.datasets import ImageFiles
 from keras_capsules.export import ExportReport
 from keras_capsules.plots._drawing import as_rgb
@@ -111,8 +111,9 @@ def _training(run: Run, advice: Sequence[str]) -> Markup:
         *advice,
     ]
     curves = plots.training_curves(results["history"])
-    for axes in curves.axes if best else ():
-        axes.axvline(best, color="grey", linestyle="--")
+    if best:
+        for axes in curves.axes:
+            axes.axvline(best, color="grey", linestyle="--")
     return section(
         "Training", " ".join(filter(None, sentences)), picture(curves, "Training curves")
     )

@@ -14,12 +14,13 @@ from keras_capsules import datasets, export
 from keras_capsules._common.backend import NO_TENSORFLOW, has_tensorflow
 from keras_capsules._common.export_hooks import needs_high_precision
 from keras_capsules._common.files import replacing
+from keras_capsules._common.types import Array
 from keras_capsules.cli import _advice
 from keras_capsules.cli._data import calibration_sample, verification_sample
 from keras_capsules.cli._report import as_figure, in_words, write_report
 from keras_capsules.cli._run_folder import KERAS_FILE, REPORT_FILE, RESULTS_FILE, TFLITE_FILE
 from keras_capsules.cli._saved import PIXEL_SCALE, all_scores
-from keras_capsules.cli._tasks.task import Run, Scored, Task
+from keras_capsules.cli._task import Run, Scored, Task
 from keras_capsules.export._conversion.model_copy import all_layers
 from keras_capsules.export._verification.decisions import Decision
 from keras_capsules.export._verification.labels import Labels
@@ -48,10 +49,11 @@ def write_results(
             "will only export."
         )
     print("Exporting to int8 and testing the file", flush=True)
+    sample = data.x_train[calibration_sample(len(data.x_train), facts["seed"])]
     # Export's warnings are held back and shown last, where the user will see them.
     with warnings.catch_warnings(record=True) as held_warnings:
         warnings.simplefilter("always", export.ExportWarning)
-        exported = _exported(model, data, test, folder, facts["seed"])
+        exported = _exported(model, data, test, folder, task.calibration_images(sample))
     file = export.TFLiteModel(exported.path, num_threads=min(os.cpu_count() or 1, 4))
     by_file = replace(test, scores=all_scores(file.predict, data.x_test))
     is_same = (by_file.answers == test.answers).reshape(len(test.y), -1).all(1)
@@ -105,14 +107,14 @@ def _save(model: keras.Model, folder: Path) -> None:
 
 
 def _exported(
-    model: keras.Model, data: datasets.Dataset, test: Scored, folder: Path, seed: int
+    model: keras.Model, data: datasets.Dataset, test: Scored, folder: Path, calibration: Array
 ) -> export.ExportReport:
     def in_mode(quantization: str) -> export.ExportReport:
         return export.to_tflite(
             model,
             folder / TFLITE_FILE,
             quantization=quantization,
-            calibration_data=data.x_train[calibration_sample(len(data.x_train), seed)],
+            calibration_data=calibration,
             verification_data=data.x_test[
                 verification_sample(data.x_test.shape, _MAX_VERIFIED_VALUES)
             ],

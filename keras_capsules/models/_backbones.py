@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -33,7 +33,7 @@ _ALLOWED = (
 # ITU-R 601, as in Pillow.
 _LUMA = np.array([[0.299], [0.587], [0.114]])
 
-BackboneSource = str | os.PathLike[str] | keras.Model
+BackboneSource: TypeAlias = str | os.PathLike[str] | keras.Model
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,23 @@ class Backbone:
                 "Leave out the size."
             )
         return height, width
+
+    def middle_maps(self, size: Sequence[int]) -> list[Tensor]:
+        """Returns the last feature map on each of the two grids before the final one."""
+        paddings = keras.layers.ZeroPadding2D | keras.layers.InputLayer | keras.Model
+        layers = [each for each in self.network.layers if not isinstance(each, paddings)]
+        maps = [each.output for each in layers if is_feature_map(each.output)]
+        maps.append(_last_feature_map(self.network))
+        # A network that takes any size tells its grids only for a given one.
+        images = keras.Input((*size, len(self.offset)))
+        sized = keras.tree.flatten(keras.Model(self.network.inputs[0], maps)(images))
+        by_grid = {x.shape[1:3]: each for x, each in zip(sized, maps, strict=True)}
+        stages: list[tuple[int, ...]] = [sized[-1].shape[1:3]]
+        for grid in sorted(by_grid, key=math.prod):
+            # A convolution without padding shrinks the grid a little, within one stage.
+            if math.prod(grid) >= 3 * math.prod(stages[0]):
+                stages.insert(0, grid)
+        return [by_grid[each] for each in stages[-3:-1] or stages]
 
     def features(self, images: Tensor, output: Any = None) -> Any:
         """Runs the frozen network up to `output`, by default its last feature map."""

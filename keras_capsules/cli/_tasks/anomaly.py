@@ -13,11 +13,11 @@ import numpy as np
 
 from keras_capsules import anomaly, plots
 from keras_capsules._common.arguments import invalid
-from keras_capsules._common.types import Tensor
+from keras_capsules._common.types import Array, Tensor
 from keras_capsules.cli._page import Markup, picture, section
 from keras_capsules.cli._report import class_table, mistakes_section
+from keras_capsules.cli._task import Run, Scored, Settings, Task, share
 from keras_capsules.cli._tasks import classification
-from keras_capsules.cli._tasks.task import Run, Scored, Settings, Task, share
 from keras_capsules.datasets import Dataset, load_images
 from keras_capsules.datasets._images.decode import is_meant_as_image
 from keras_capsules.datasets._images.duplicates import rows_to_set_aside
@@ -34,6 +34,7 @@ _NORMAL_WORDS = {"good", "normal", "ok", "free", "pass"}
 _NEGATIONS = {"not", "no", "non"}
 _TEST_SHARE = 0.2
 _EXAMPLES = 4
+_MARKED_EVERY = 10
 
 
 def read_unlabelled(arguments: argparse.Namespace, form: Format) -> Source | None:
@@ -121,6 +122,18 @@ def _calibrate(scorer: keras.Model, data: Dataset, settings: Settings) -> None:
     scorer.fit_threshold(data.x_val, false_alarm_rate=rate)
 
 
+def with_blemishes(images: Array) -> Array:
+    """Marks some images, or the int8 file would clip every score above those of normal ones."""
+    marked, (height, width) = images.copy(), images.shape[1:3]
+    rng = np.random.default_rng(0)
+    for image in marked[::_MARKED_EVERY]:
+        top, left = rng.integers(1 + height - height // 8), rng.integers(1 + width - width // 8)
+        image[top : top + height // 8, left : left + width // 8] = rng.choice(
+            [image.min(), image.max()]
+        )
+    return marked
+
+
 def _measure(scored: Scored) -> dict[str, float]:
     normal, defects = scored.scores[scored.y == 0], scored.scores[scored.y > 0]
     found = {"auc": anomaly.auc(normal, defects)} if len(normal) and len(defects) else {}
@@ -187,12 +200,21 @@ def _histogram(test: Scored) -> Any:
     edges = np.geomspace(0.99 * scores.min(), 1.01 * scores.max(), 40)
     for name, chosen in {NORMAL: test.y == 0, "with a defect": test.y > 0}.items():
         if chosen.any():
-            axes.hist(scores[chosen], edges, alpha=0.6, label=name)
-    axes.axvline(test.threshold, color="black", linestyle="--", label="threshold")
+            axes.hist(scores[chosen], edges.tolist(), alpha=0.6, label=name)
+    axes.axvline(test.threshold or 0, color="black", linestyle="--", label="threshold")
     axes.legend()
     return figure
 
 
 ANOMALY = Task(
-    "anomaly", _read, _split, _build, _compiled, _measure, _class_rows, _report, _calibrate
+    "anomaly",
+    _read,
+    _split,
+    _build,
+    _compiled,
+    _measure,
+    _class_rows,
+    _report,
+    _calibrate,
+    with_blemishes,
 )

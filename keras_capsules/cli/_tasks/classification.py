@@ -13,7 +13,7 @@ from keras_capsules.cli._capsule_pictures import capsule_sections
 from keras_capsules.cli._page import Markup, picture, section
 from keras_capsules.cli._recipe import LINEAR_HEAD
 from keras_capsules.cli._report import class_table, mistakes_section
-from keras_capsules.cli._tasks.task import Run, Scored, Settings, Task, share
+from keras_capsules.cli._task import Run, Scored, Settings, Task, share
 from keras_capsules.datasets import Dataset
 from keras_capsules.datasets._images.labelled_files import LabelFiles
 from keras_capsules.datasets._images.load import read_source

@@ -11,8 +11,8 @@ from keras_capsules._common.types import Array
 from keras_capsules.cli._capsule_pictures import capsule_sections
 from keras_capsules.cli._page import Markup, section
 from keras_capsules.cli._report import class_table, mistakes_section
+from keras_capsules.cli._task import Run, Scored, Settings, Task
 from keras_capsules.cli._tasks import classification
-from keras_capsules.cli._tasks.task import Run, Scored, Settings, Task
 from keras_capsules.datasets import Dataset
 
 # Halfway between the margins of the loss.

@@ -73,8 +73,10 @@ def read_labelled_files(root: Path, given: LabelFiles, form: Format) -> Source:
         table = read_table(path, index, given.file_column)
         labels = labels_of_rows(table, given.label_columns)
         splits: Sequence[str | None] = splits_of_rows(table) or [None] * len(labels)
-        for image, row, *facts in zip(table.images, table.rows, labels, splits, strict=True):
-            entries[image].append(_Entry(path, row.number, *facts))
+        for image, row, given_labels, split in zip(
+            table.images, table.rows, labels, splits, strict=True
+        ):
+            entries[image].append(_Entry(path, row.number, given_labels, split))
     # The order of the rows then changes nothing.
     paths = [each for each in index.paths if each in entries]
 

@@ -74,12 +74,12 @@ def read_table(path: Path, index: FileIndex, file_column: str | None) -> Table:
     else:
         column = column_named("file_column", file_column, headings, path)
     found = [find(row.cells[column]) for row in rows]
-    for is_wrong, problem, fix in (
-        (lambda count: count == 0, f"name no image under '{index.root}'", "Mend or remove them."),
-        (lambda count: count > 1, "fit several images", "Write the folder and the suffix too."),
-    ):
-        if wrong := [row for row, each in zip(rows, found, strict=True) if is_wrong(len(each))]:
-            raise error_at(path, wrong, column, problem, fix)
+    if missing := [row for row, each in zip(rows, found, strict=True) if not each]:
+        problem = f"name no image under '{index.root}'"
+        raise error_at(path, missing, column, problem, "Mend or remove them.")
+    if vague := [row for row, each in zip(rows, found, strict=True) if len(each) > 1]:
+        fix = "Write the folder and the suffix too."
+        raise error_at(path, vague, column, "fit several images", fix)
     return Table(path, headings, rows, column, [each for (each,) in found])
 
 

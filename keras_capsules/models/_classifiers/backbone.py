@@ -22,13 +22,13 @@ def backbone_capsnet(
     input_scale: float | None = None,
     input_offset: float | None = None,
     routing: str | Routing = "dynamic",
-    primary_capsules: int = 8,
+    primary_capsules: int = 16,
     primary_dim: int = 8,
     capsule_dim: int = 16,
-    dropout: float = 0.3,
+    dropout: float = 0.4,
     name: str = "backbone_capsnet",
 ) -> CapsuleClassifier:
-    """Builds class capsules on the last feature map of a frozen, pretrained network.
+    """Builds class capsules on the mean of the last feature map of a frozen, pretrained network.
 
     The model takes pixels from 0 to 1, and scales them for the backbone itself. To fine-tune, set
     `model.get_layer("backbone").trainable = True` and compile again with a low learning rate.
@@ -44,7 +44,7 @@ def backbone_capsnet(
             selects what a named model or one of Keras's applications was trained on, and
             otherwise 1 / 255.
         routing: The class layer's algorithm.
-        primary_capsules: The number of primary capsules at each position.
+        primary_capsules: The number of primary capsules.
         primary_dim: The number of components in a primary capsule.
         capsule_dim: The number of components in a class capsule.
         dropout: The rate of dropout ahead of the primary capsules.
@@ -76,22 +76,23 @@ def backbone_capsnet(
         name="class_capsules",
     )
     backbone, images = backbone_and_images(backbone, input_shape, input_scale, input_offset)
-    x = _standardized(backbone.features(images), dropout)
+    x = _mean_features(backbone, images, dropout)
     return CapsuleClassifier(keras.Model(images, classes(primary(x)), name="encoder"), name=name)
 
 
 def backbone_linear(
-    backbone: Backbone, num_classes: int, *, input_shape: Sequence[int], dropout: float = 0.3
+    backbone: Backbone, num_classes: int, *, input_shape: Sequence[int], dropout: float = 0.4
 ) -> keras.Model:
     """Builds `backbone_capsnet` without capsules: the mean feature goes to a softmax."""
     backbone, images = backbone_and_images(backbone, input_shape)
-    mean = keras.layers.GlobalAveragePooling2D("channels_last")(backbone.features(images))
+    x = keras.layers.Flatten("channels_last")(_mean_features(backbone, images, dropout))
     dense = keras.layers.Dense(num_classes, "softmax", dtype="float32")
-    return keras.Model(images, dense(_standardized(mean, dropout)), name="backbone_linear")
+    return keras.Model(images, dense(x), name="backbone_linear")
 
 
-def _standardized(features: Tensor, dropout: float) -> Tensor:
-    """Frozen features come on any scale, and the head's initial weights expect one near 1."""
-    return keras.layers.Dropout(share_below_one("dropout", dropout))(
-        batch_normalization(None)(features)
-    )
+def _mean_features(backbone: Backbone, images: Tensor, dropout: float) -> Tensor:
+    """Capsules at each position have more weights to overfit with, and score a point or so less."""
+    dropping = keras.layers.Dropout(share_below_one("dropout", dropout))
+    pooling = keras.layers.GlobalAveragePooling2D("channels_last", keepdims=True)
+    # Frozen features come on any scale, and the head's initial weights expect one near 1.
+    return dropping(batch_normalization(None)(pooling(backbone.features(images))))

@@ -50,6 +50,8 @@ class Task:
         build: Takes the data, the settings and the builder's options, and gives a new model.
         compile: Takes the model, or its head alone, and returns what to call `fit` on.
         calibrate: Sets what follows from validation data after training.
+        calibration_images: Takes a sample of the training images, and gives those whose range of
+            values the int8 file must cover.
         measure: Gives the figures for `results.json`, the main one first.
         class_rows: Gives the figures of each class.
         report: Gives the sections of `report.html` that are particular to the job.
@@ -64,6 +66,7 @@ class Task:
     class_rows: Callable[[Scored], list[dict[str, Any]]]
     report: Callable[[Run], Iterable[Markup]]
     calibrate: Callable[[keras.Model, Dataset, Settings], None] = lambda *_: None
+    calibration_images: Callable[[Array], Array] = lambda images: images
 
 
 def share(part: float, whole: float) -> float | None:
