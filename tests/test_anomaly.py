@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import keras_capsules as kc
+from tests.conformance.table import small_backbone
 from tests.datasets.images.samples import smooth_images, write_classes
 from tests.models.tiny import X, Y, tiny_classifier
 from tests.support import assert_close, slow
@@ -125,3 +126,35 @@ def test_auc_is_by_rank():
 def test_wrong_input(call, message):
     with pytest.raises(ValueError, match=message):
         call(tiny_classifier())
+
+
+def stripes(count, rng):
+    phases = rng.uniform(0, 6, (count, 1, 1, 1))
+    x = (
+        0.5
+        + 0.2 * np.sin(np.arange(64)[:, None] + phases)
+        + rng.normal(0, 0.02, (count, 64, 64, 1))
+    )
+    return x.astype("float32")
+
+
+def test_a_feature_autoencoder_finds_a_stain_and_its_place(rng):
+    sizes = {"primary_capsules": 4, "conv_capsules": 4, "decoder_units": 16}
+    network = kc.anomaly.feature_autoencoder(small_backbone(), input_shape=(64, 64, 1), **sizes)
+    network.compile(keras.optimizers.Adam(0.01), "mean_squared_error")
+    network.fit(stripes(32, rng), np.zeros((32, 8, 8)), batch_size=4, epochs=10, verbose=0)
+    scorer = kc.anomaly.Scorer(network, method="heat_map")
+    good, stained = stripes(8, rng), stripes(8, rng)
+    stained[:, 16:24, 40:48] = 0
+    assert kc.anomaly.auc(scorer.score(good), scorer.score(stained)) == 1
+    maps = scorer.heat_map(stained)
+    assert np.unravel_index(maps.mean(0).argmax(), (8, 8)) == (2, 5)
+    assert_close(scorer.score(stained), np.sqrt(np.mean(maps**2, (1, 2))), atol=1e-4)
+
+
+def test_heat_maps_need_a_model_that_gives_maps():
+    classifier = kc.models.compact_capsnet((8, 8, 1), 2, filters=2)
+    with pytest.raises(ValueError, match="feature_autoencoder"):
+        kc.anomaly.Scorer(classifier, method="heat_map")
+    with pytest.raises(ValueError, match="'heat_map' for a scorer that draws maps"):
+        kc.anomaly.Scorer(classifier).heat_map(np.zeros((1, 8, 8, 1)))

@@ -129,3 +129,29 @@ def test_confusion_matrix_has_true_classes_as_rows():
 def test_wrong_input(model, x, call, message):
     with pytest.raises(ValueError, match=message):
         call(model, x)
+
+
+def test_saliency_lies_on_what_decides_the_class(rng):
+    """Only a square in the upper right tells the classes apart."""
+    x, y = rng.uniform(0.3, 0.7, (64, 16, 16, 1)).astype("float32"), np.arange(64) % 2
+    x[:, 2:6, 10:14] = y[:, None, None, None]
+    layers = [kc.layers.PrimaryCapsule2D(2, 4, 4, strides=4), kc.CapsuleLayer(2, 4)]
+    model = kc.models.CapsuleClassifier(keras.Sequential([keras.Input((16, 16, 1)), *layers]))
+    model.compile(keras.optimizers.Adam(0.02))
+    model.fit(x, y, batch_size=8, epochs=10, verbose=0)
+    figure = drawn(kc.plots.saliency(model, x[:2], labels=[0, 0], class_names=["dark", "light"]))
+    for evidence in pictures(figure)[2::3]:
+        assert evidence[2:6, 10:14].mean() > 2 * evidence[8:, :8].mean()
+    titles = [each.get_title().split("  ")[0] for each in figure.axes]
+    assert titles == ["", "dark", "labelled dark", "light"]
+
+
+def test_heat_maps_share_the_thresholds_scale():
+    images = keras.Input((4, 4, 1))
+    scorer = kc.anomaly.Scorer(
+        keras.Model(images, images[..., 0]), method="heat_map", threshold=0.4
+    )
+    x = np.array([0.2, 0.6], "float32")[:, None, None, None] * np.ones((4, 4, 1), "float32")
+    figure = drawn(kc.plots.heat_maps(scorer, x, titles=["$a", "b"]))
+    assert [each.get_title() for each in figure.axes] == ["$a", "normal  0.2", "b", "anomaly  0.6"]
+    assert [each.mean() for each in pictures(figure)[2::3]] == pytest.approx([-0.5, 0.5], abs=1e-4)

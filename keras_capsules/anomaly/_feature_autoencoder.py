@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_capsules._common.arguments import positive_int, share_below_one
 from keras_capsules._common.types import Tensor
-from keras_capsules.layers import ConvCapsule2D, PrimaryCapsule2D
+from keras_capsules.layers import CapsuleActivation, ConvCapsule2D, PrimaryCapsule2D
 from keras_capsules.models._backbones import BackboneSource, backbone_and_images
 from keras_capsules.models._stock_layers import BatchNormalization, Conv2D
 
@@ -32,7 +32,7 @@ def feature_autoencoder(
     The features are those of the backbone's two stages before the last, which know texture and
     shape but not yet ImageNet's classes. At each position they pass through primary capsules, a
     routed layer and a decoder. Train it on normal images to give zeros, with
-    `loss="mean_absolute_error"`, and then wrap it in `Scorer(model, method="heat_map")`.
+    `loss="mean_squared_error"`, and then wrap it in `Scorer(model, method="heat_map")`.
 
     Args:
         backbone: As in `models.backbone_capsnet`, like the next three arguments.
@@ -43,8 +43,8 @@ def feature_autoencoder(
         name: The model's name.
 
     Returns:
-        A built, uncompiled model. It gives mean squared errors, `(batch, rows, columns)`, on the
-        grid of the backbone's last stage.
+        A built, uncompiled model. It gives root mean square errors, `(batch, rows, columns)`, on
+        the grid of the backbone's last stage.
 
     Example:
         >>> trained = kc.models.compact_capsnet((32, 32, 3), 10, stem="residual")
@@ -63,7 +63,9 @@ def feature_autoencoder(
     x = keras.layers.Reshape((*features.shape[1:3], -1))(wholes(parts(hiding(features))))
     x = _at_each_position(positive_int("decoder_units", decoder_units), "relu")(x)
     errors = features - _at_each_position(features.shape[-1], dtype="float32")(x)
-    return keras.Model(images, ops.sum(errors * errors, -1) / errors.shape[-1], name=name)
+    # Squares would span too wide a range for int8.
+    lengths = CapsuleActivation(dtype="float32")(errors)
+    return keras.Model(images, lengths / math.sqrt(errors.shape[-1]), name=name)
 
 
 def _on_one_grid(maps: list[Tensor]) -> Tensor:

@@ -36,7 +36,7 @@ class Scorer(CapsuleModel):
         "activation":      1 - max_k |v_k|
         "reconstruction":  |x - x'|^2 / |x|
 
-    The paper's scores run the other way. `"heat_map"` takes the mean of a map of errors instead.
+    The paper's scores run the other way. `"heat_map"` is the root mean square of a map of errors.
     This model shares the weights of `model`, always runs it in inference mode, and goes to
     `export.to_tflite` like any other.
 
@@ -112,7 +112,9 @@ class Scorer(CapsuleModel):
         if not self.model.built:
             raise invalid("model", "built", self.model, "Train it first.")
         if self.method == "heat_map":
-            return ops.mean(ops.cast(self.model(inputs, training=False), "float32"), (1, 2))
+            errors = ops.cast(self.model(inputs, training=False), "float32")
+            places = math.prod(errors.shape[1:])
+            return activation_of(ops.reshape(errors, (-1, places))) / math.sqrt(places)
         if not isinstance(self.model, CapsuleClassifier):
             return 1 - ops.max(_activations(self.model(inputs, training=False)), -1)
         inputs = only_input(inputs, self.model)
@@ -148,7 +150,7 @@ class Scorer(CapsuleModel):
         return np.asarray(self.predict(x, batch_size=batch_size, verbose=0))
 
     def heat_map(self, x: Any, *, batch_size: int | None = None) -> Array:
-        """Returns the error at each place, `(samples, rows, columns)`. Its mean is the score."""
+        """Returns the error at each place, as `(samples, rows, columns)`."""
         if self.method != "heat_map":
             raise invalid("method", "'heat_map' for a scorer that draws maps", self.method)
         batch_size = batch_size or _MAPS_AT_ONCE

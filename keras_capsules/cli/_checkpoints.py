@@ -1,6 +1,7 @@
 """What `train` keeps after each epoch: a backup, the best weights, and a model that can be used."""
 
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,9 @@ import numpy as np
 
 from keras_capsules._common.backend import to_numpy
 from keras_capsules._common.files import replacing
+from keras_capsules._common.types import Array
 from keras_capsules.cli._run_folder import KERAS_FILE, RESULTS_FILE
 from keras_capsules.distribute import Backup
-from keras_capsules.losses import MarginLoss
 
 History = dict[str, list[Any]]
 
@@ -24,6 +25,7 @@ class Checkpoints(Backup):
         trained: What `fit` is called on: `whole`, or its head.
         whole: What to save for use after a stop, in `usable_folder`, with `facts` beside it.
         earlier: The history of the stages before this one, whose best weights `trained` has.
+        validation_images: How many choose the best epoch. With 0, the last one counts.
     """
 
     def __init__(
@@ -35,17 +37,15 @@ class Checkpoints(Backup):
         facts: Mapping[str, Any],
         earlier: History,
         *,
-        keeps_best: bool,
+        validation_images: int,
     ) -> None:
         super().__init__(folder)
         self._whole, self._usable_folder, self._facts = whole, usable_folder, facts
         self._earlier, self._patience = earlier, facts.get("patience")
-        # The margin loss is bounded, so it ranks epochs more finely than accuracy does.
-        # Cross-entropy grows with confidence, and the spread loss with its margin.
-        self._goes_by_loss = isinstance(trained.loss, MarginLoss) or facts.get("task") == "anomaly"
+        self._validation_images = validation_images
         self._best = [
             keras.Variable(to_numpy(each.value), dtype=each.dtype, trainable=False)
-            for each in (trained.weights if keeps_best else ())
+            for each in (trained.weights if validation_images else ())
         ]
 
     @property
@@ -61,7 +61,7 @@ class Checkpoints(Backup):
     def is_out_of_patience(self) -> bool:
         if not (self._patience and self.history):
             return False
-        since_best = len(self.whole_history["loss"]) - (self.best_epoch or 0)
+        since_best = len(costs := _costs(self.whole_history)) - 1 - costs.argmin()
         return bool(min(since_best, len(self.history["loss"])) >= self._patience)
 
     def load_best(self) -> None:
@@ -82,10 +82,14 @@ class Checkpoints(Backup):
         self.model.stop_training = self.is_out_of_patience
 
     def _best_in(self, history: History) -> int:
-        """A tie goes to the later epoch, which has had more training."""
-        is_by_loss = self._goes_by_loss
-        costs = np.array(history["val_loss"]) if is_by_loss else -np.array(history["val_accuracy"])
-        return len(costs) - int(np.nan_to_num(costs, nan=np.inf)[::-1].argmin())
+        """Returns the latest epoch whose error rate is within a standard error of the lowest.
+
+        On few images an early epoch is often ahead by luck, and a later one has had more training.
+        """
+        costs = _costs(history)
+        least, is_a_rate = costs.min(), "val_accuracy" in history
+        luck = math.sqrt(least * (1 - least) / self._validation_images) if is_a_rate else 0
+        return 1 + int(np.flatnonzero(costs <= least + luck)[-1])
 
     def _save_usable_model(self, epoch: int) -> None:
         with replacing(self._usable_folder / RESULTS_FILE) as temporary:
@@ -95,3 +99,10 @@ class Checkpoints(Backup):
 
     def _variables(self) -> list[keras.Variable]:
         return [*super()._variables(), *self._best]
+
+
+def _costs(history: History) -> Array:
+    """Prefers accuracy to the loss, which rises with a model's confidence while it still gains."""
+    if "val_accuracy" in history:
+        return np.clip(1 - np.array(history["val_accuracy"]), 0, 1)
+    return np.asarray(np.nan_to_num(history["val_loss"], nan=np.inf))

@@ -20,7 +20,7 @@ from keras_capsules.cli._saved import (
     all_scores,
     image_format,
 )
-from keras_capsules.cli._tasks.anomaly import read_unlabelled
+from keras_capsules.cli._tasks.anomaly import read_unlabelled, with_blemishes
 from keras_capsules.cli._tasks.classification import read
 from keras_capsules.datasets._images.npz import Archive
 from keras_capsules.datasets._images.source import Source
@@ -52,8 +52,11 @@ def from_data(
     )
     factor = known.get("input_scale", PIXEL_SCALE) / PIXEL_SCALE
     offset, rows = known.get("input_offset", 0.0), verification_sample(test.shape)
+    sample = train[calibration_sample(len(train))]
+    if getattr(model, "method", None) == "heat_map":
+        sample = with_blemishes(sample)
     options: dict[str, Any] = {
-        "calibration_data": train[calibration_sample(len(train))] * factor + offset,
+        "calibration_data": sample * factor + offset,
         "verification_data": test[rows] * factor + offset,
     }
     guesses: dict[str, Any] = {}

@@ -80,7 +80,7 @@ def _fit_stage(
         usable_folder(strategy, plan, folder),
         {**settings, "class_names": data.class_names},
         earlier,
-        keeps_best=plan.keeps_best,
+        validation_images=len(data.x_val) if plan.keeps_best else 0,
     )
     if done := checkpoints.restore(trained):
         print(f"Resuming after epoch {done} of {stage.epochs}")

@@ -93,7 +93,7 @@ def heat_maps(
     """Shows each of the first `count` images, and over it how anomalous each place is.
 
     All maps share one scale. Colour starts at the scorer's threshold, or without one at the median
-    score, and is yellow from three times that.
+    score, and is yellow from twice that.
 
     Args:
         scorer: An `anomaly.Scorer` with `method="heat_map"`.
@@ -111,9 +111,9 @@ def heat_maps(
     images = first_images(x, count, scorer)
     names = [""] * len(images) if titles is None else class_labels(titles, len(x))
     errors = scorer.heat_map(images)
-    scores = errors.mean((1, 2))
+    scores = np.sqrt(np.mean(errors**2, (1, 2)))
     threshold = scorer.threshold or np.median(scores)
-    maps = (resized(errors[..., None], images.shape[1:3])[..., 0] / max(threshold, 1e-30) - 1) / 2
+    maps = resized(errors[..., None], images.shape[1:3])[..., 0] / max(threshold, 1e-30) - 1
     verdicts = ["anomaly" if each > threshold else "normal" for each in scores]
     scored = [
         f"{verdict * (scorer.threshold is not None)}  {score:.3g}".strip()

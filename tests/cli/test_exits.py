@@ -11,7 +11,6 @@ import keras_capsules as kc
 from keras_capsules import cli
 from keras_capsules._common import memory
 from keras_capsules._common.files import replacing
-from keras_capsules.cli import _train
 from tests.cli.commands import train
 from tests.support import needs_tensorflow, run_python
 
@@ -125,13 +124,12 @@ def test_the_limits_of_ulimit_count(kind, monkeypatch):
 
 @pytest.fixture
 def one_epoch(monkeypatch):
-    def fit(strategy, model, data, settings, backup):
-        backup.restore(model)
-        backup.on_epoch_begin(0)
-        backup.on_epoch_end(0, {})
+    def fit(model, *data, callbacks, **options):
+        callbacks[-1].on_epoch_begin(0)
+        callbacks[-1].on_epoch_end(0, {"loss": 1})
         raise ValueError("stopped")
 
-    monkeypatch.setattr(_train, "_fit", fit)
+    monkeypatch.setattr(kc.models.CapsuleClassifier, "fit", fit)
 
 
 def test_a_failed_write_names_the_path_and_how_to_resume(folder, one_epoch, monkeypatch, capsys):

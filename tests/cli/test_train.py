@@ -7,9 +7,11 @@ import keras
 import numpy as np
 import pytest
 
-import _keras_capsules_launcher as launcher
+import _keras_capsules_flags as offered
 import keras_capsules as kc
-from keras_capsules.cli import _recipe, _results, _train
+from keras_capsules.cli import _recipe, _results
+from keras_capsules.cli._plan import make_plan
+from keras_capsules.cli._tasks import TASKS
 from keras_capsules.export._conversion.convert import MODES
 from tests.cli.commands import command, train
 from tests.support import assert_close, needs_tensorflow, run_python, to_numpy
@@ -59,6 +61,9 @@ def test_bad_data_gives_one_line_and_no_folder(tmp_path):
         ["--image-size", "0x8"],
         ["--augment", "blur"],
         ["--validation-split", "nan"],
+        ["--learning-rate", "0"],
+        ["--patience", "0"],
+        ["--false-alarm-rate", "1"],
     ],
 )
 def test_bad_flags(arguments, capsys):
@@ -82,7 +87,7 @@ def test_a_seed_repeats_a_run_and_no_run_is_overwritten_unasked(folder, capsys):
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("name", launcher.MODELS)
+@pytest.mark.parametrize("name", offered.MODELS)
 def test_every_offered_model_trains(folder, name, monkeypatch):
     # DeepCaps needs more steps for its batch statistics to settle, and is slow at full width.
     narrow = _recipe.Recipe(1e-3, {"filters": 16, "cell_capsules": 4}, decoder=True)
@@ -129,13 +134,14 @@ def test_the_accurate_recipe_gives_a_run_like_any_other(name, tmp_path, digits, 
         (["--augment"], ["shift", "rotate", "zoom"]),
         (["--recipe", "accurate", "--augment", "flip"], ["flip"]),
         (["--recipe", "accurate", "--no-augment"], []),
+        (["--recipe", "accurate", "--flip"], ["flip", "pixel_shift"]),
     ],
 )
-def test_flags_override_the_recipes_changes(flags, expected, digits):
-    arguments = launcher.build_parser().parse_args(["train", *flags])
-    recipe = _recipe.recipe_for(arguments.recipe, arguments.model)
-    strategy = kc.distribute.get_strategy("default")
-    assert _train._settings(strategy, recipe, digits, arguments)["augment"] == expected
+def test_flags_override_the_recipes_changes(flags, expected):
+    arguments = offered.build_parser().parse_args(["train", *flags])
+    assert (
+        make_plan(kc.distribute.get_strategy("default"), arguments).settings["augment"] == expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -143,6 +149,14 @@ def test_flags_override_the_recipes_changes(flags, expected, digits):
     [
         (["--recipe", "accurate", "--model", "capsnet"], "compact_capsnet or compact_cnn"),
         (["--model", "compact_cnn", "--decoder"], "Drop --decoder"),
+        (["--fine-tune", 1], "--fine-tune needs --backbone"),
+        (["--normal", "3"], "--normal needs --task anomaly"),
+        (["--task", "anomaly", "--balance"], "--balance needs --task classification"),
+        (["--backbone", "VGG16", "--model", "deepcaps"], "compact_capsnet or compact_cnn"),
+        (["--backbone", "VGG16", "--flip"], "need --fine-tune"),
+        (["--backbone", "VGG16", "--recipe", "quick"], "photos on a backbone"),
+        (["--patience", 2, "--validation-split", 0], "--patience needs validation images"),
+        (["--from", "nowhere"], "'nowhere', not found"),
     ],
 )
 def test_flags_that_do_not_go_together(flags, message, capsys):
@@ -188,7 +202,7 @@ def test_poor_agreement_on_the_test_images_is_reported(folder, monkeypatch):
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("precision", launcher.PRECISIONS)
+@pytest.mark.parametrize("precision", offered.PRECISIONS)
 def test_trains_on_two_replicas_in_every_precision(folder, precision, two_replicas):
     flags = ["--strategy", "mirrored", "--precision", precision, "--batch-size", 50]
     flags += ["--validation-split", 0.1, "--balance"]
@@ -213,6 +227,7 @@ def test_version():
 
 def test_the_launchers_choices_are_the_librarys():
     """It cannot import them, since that would load Keras."""
-    assert tuple(each or "float32" for each in MODES) == launcher.MODES
-    assert tuple(_recipe.RECIPES) == launcher.RECIPES
-    assert tuple(_recipe.RECIPES["quick"]) == launcher.MODELS
+    assert tuple(each or "float32" for each in MODES) == offered.MODES
+    assert set(offered.TASKS) < set(TASKS)
+    assert tuple(_recipe.RECIPES) == offered.RECIPES
+    assert tuple(_recipe.RECIPES["quick"]) == offered.MODELS

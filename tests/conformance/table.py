@@ -111,6 +111,12 @@ def _encoder():
     )
 
 
+def small_backbone():
+    """Three stages, for images of any size."""
+    stages = [keras.layers.Conv2D(x, 3, 2, "same", activation="relu") for x in (6, 8, 12)]
+    return keras.Sequential([keras.Input((None, None, 3)), *stages])
+
+
 def _decoder():
     return keras.Sequential([keras.layers.Dense(60, activation="sigmoid")])
 
@@ -557,6 +563,20 @@ CASES = [
         models.compact_capsnet,
         Values((9, 20, 3)),
         {**MODEL_SIZES, "input_shape": (9, 20, 3), "decoder": True, "dropout": 0.5},
+    ),
+    Case(
+        models.backbone_capsnet,
+        Values((12, 16, 3)),
+        {
+            "backbone": Fresh(small_backbone),
+            "num_classes": 3,
+            "input_shape": (12, 16, 3),
+            "input_scale": 2 / 255,
+            "input_offset": -1.0,
+            "primary_capsules": 2,
+            "primary_dim": 4,
+            "dropout": 0.5,
+        },
     ),
 ]
 

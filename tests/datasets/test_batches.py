@@ -5,10 +5,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-import _keras_capsules_launcher as launcher
+import _keras_capsules_flags as offered
 import keras_capsules as kc
 from keras_capsules.datasets._pipeline.augment import CHANGES, augmented, augmented_on_host
 from tests.datasets.images.samples import smooth_images, write_classes
+from tests.datasets.images.samples import write_classes
 from tests.support import assert_close, only_on, tf
 
 LABELS = np.repeat([0, 1, 2], [24, 5, 1])
@@ -75,17 +76,19 @@ def test_each_change_has_its_documented_reach(change, ranges):
     found = np.array([(each.min(), each.max()) for each in changed_dots(change)])
     np.testing.assert_allclose(found[:2], ranges[:2], atol=0.15)
     np.testing.assert_allclose(found[2], ranges[2], atol=0.05)
-    assert launcher.CHANGES == CHANGES
+    assert offered.CHANGES == CHANGES
 
 
 @only_on("tensorflow")
 def test_numpy_changes_images_as_tensorflow_does(rng):
     images, key = rng.random((6, 9, 12, 3), "float32"), [3, 4]
-    draws = tf.random.stateless_uniform([8, 6], key, -1, 1).numpy()
-    same_draws = SimpleNamespace(uniform=lambda *_: draws)
-    expected = augmented(images, CHANGES, key)
+    batch = (images, np.arange(6), rng.random(images.shape, "float32"))
+    same_draws = SimpleNamespace(
+        uniform=lambda *given: tf.random.stateless_uniform(given[2], key, *given[:2]).numpy()
+    )
+    expected, _ = augmented(batch, CHANGES, key)
     assert np.abs(expected - images).mean() > 0.1
-    assert_close(augmented_on_host(images, CHANGES, same_draws), expected)
+    assert_close(augmented_on_host(batch, CHANGES, same_draws)[0], expected)
 
 
 def test_pixel_shift_moves_by_whole_pixels():
@@ -128,3 +131,32 @@ def test_files_go_to_keras_whole_or_streamed(tmp_path):
     streams = [data.batches("test"), kc.distribute.batches(strategy, data.x_test, training=False)]
     for x in (data.x_test, *streams):
         assert_close(model.predict(x, verbose=0), model(data.x_test[:]), atol=1e-6)
+
+
+def test_crop_enlarges_and_contrast_keeps_the_mean(rng):
+    _, _, area = changed_dots("crop")
+    assert np.median(area) > 1.2
+    x = np.tile(0.4 + 0.2 * rng.random((1, 8, 8, 1), "float32"), (30, 1, 1, 1))
+    data = kc.datasets.Dataset("noise", tuple("abc"), x, LABELS, x, LABELS)
+    images = np.concatenate([np.asarray(each) for each, _ in data.batches(augment="contrast")])
+    assert_close(images.mean((1, 2, 3)), x.mean((1, 2, 3)), atol=1e-5)
+    gains = images.std((1, 2, 3)) / x.std()
+    assert 0.7 <= gains.min() < 0.8 < 1.2 < gains.max() <= 1.3
+
+
+def test_resize_filter_shows_files_with_and_without_antialiasing(tmp_path, rng):
+    """Shrinking noise eightfold leaves an eighth of its deviation, or half with plain bilinear."""
+    write_classes(tmp_path, rng.integers(256, size=(50, 128, 128, 1), dtype="uint8"))
+    data = kc.datasets.load(tmp_path, image_size=16)
+    images = np.concatenate([np.asarray(each) for each, _ in data.batches(augment="resize_filter")])
+    shares = images.std((1, 2, 3)) / 12**-0.5
+    assert shares.min() < 0.13
+    assert shares.max() == pytest.approx(0.5, abs=0.06)
+
+
+@only_on("tensorflow")
+def test_a_seed_gives_the_changes_that_it_gave_in_the_first_release():
+    """A run of that release goes on with the batches that it would have had."""
+    x = np.linspace(0, 1, 3 * 64, dtype="float32").reshape(3, 8, 8, 1) ** 2
+    changed, _ = augmented((x, LABELS[:3]), CHANGES[:6], [3, 4])
+    assert_close(changed[:, 2, 1, 0], np.array([0.0151302, 0.2341439, 0.5210094]), atol=1e-6)

@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 
-import _keras_capsules_launcher as launcher
+import _keras_capsules_flags as offered
 from keras_capsules.distribute import _strategy, get_strategy
 from tests.support import tf
 
@@ -133,7 +133,7 @@ def test_bad_arguments(arguments):
 
 
 def test_the_command_offers_what_the_library_does():
-    assert (launcher.STRATEGIES, launcher.PRECISIONS) == (
+    assert (offered.STRATEGIES, offered.PRECISIONS) == (
         _strategy.STRATEGIES,
         _strategy.PRECISIONS,
     )

@@ -162,3 +162,14 @@ def test_knots_go_where_the_function_bends():
     knots, fitted = fit_knots(arguments, values, np.ones_like(values), 16)
     assert knots.tolist() == [0, 30, 99]
     assert_close(fitted, np.array([[0, 0, 69]]))
+
+
+@pytest.mark.parametrize("dim", [384, slow(128), slow(784)])
+def test_the_many_small_components_of_a_long_vector_count(dim, rng, tmp_path):
+    x = rng.standard_t(4, (60, 20, dim)).clip(-40, 40).astype("float32")
+    model = keras.Sequential([keras.Input(x.shape[1:]), kc.layers.CapsuleActivation()])
+    report = to_tflite(
+        model, tmp_path / "m.tflite", quantization="int8", calibration_data=x, min_agreement=0
+    )
+    ratios = TFLiteModel(report.path).predict(x) / np.linalg.norm(x, axis=-1)
+    assert np.median(ratios) == pytest.approx(1, abs=0.03)

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 import keras_capsules as kc
-from tests.conformance.table import CASES, Case, Fresh, Values
+from tests.conformance.table import CASES, Case, Fresh, Values, small_backbone
 from tests.distribute.families import FAMILIES, data
 
 FILES = Path(__file__).with_name("files")
@@ -28,6 +28,18 @@ def accurate_recipe():
     return kc.models.compact_capsnet((18, 18, 1), 3, stem="pooled", **_TINY)
 
 
+def photos_recipe():
+    model = kc.models.compact_capsnet((18, 18, 3), 3, stem="residual", **_TINY)
+    model.threshold = 0.5
+    return model
+
+
+def defect_scorer():
+    sizes = {"primary_capsules": 2, "conv_capsules": 2, "decoder_units": 4}
+    network = kc.anomaly.feature_autoencoder(small_backbone(), input_shape=(16, 16, 1), **sizes)
+    return kc.anomaly.Scorer(network, method="heat_map", threshold=0.5)
+
+
 _IMAGES = {**_TINY, "input_shape": (8, 8, 1), "num_classes": 3}
 _SCORED = Fresh(functools.partial(kc.models.compact_capsnet, **_IMAGES, decoder=True))
 ROWS = {
@@ -42,6 +54,8 @@ ROWS = {
             Values((8, 8, 1)),
             {"model": _SCORED, "method": "reconstruction", "threshold": 0.5},
         ),
+        Case(photos_recipe, Values((18, 18, 3))),
+        Case(defect_scorer, Values((16, 16, 1))),
     ]
 }
 

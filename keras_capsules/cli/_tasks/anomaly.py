@@ -34,7 +34,7 @@ _NORMAL_WORDS = {"good", "normal", "ok", "free", "pass"}
 _NEGATIONS = {"not", "no", "non"}
 _TEST_SHARE = 0.2
 _EXAMPLES = 4
-_MARKED_EVERY = 10
+_MARKED_EVERY, _MARKS = 20, 6
 
 
 def read_unlabelled(arguments: argparse.Namespace, form: Format) -> Source | None:
@@ -108,12 +108,12 @@ def _build(data: Dataset, settings: Settings, options: Mapping[str, Any]) -> ker
     return anomaly.Scorer(network, method="heat_map")
 
 
-def _mean_error(_: Tensor, errors: Tensor) -> Tensor:
-    return keras.ops.mean(errors, axis=(1, 2))
+def _mean_squared_error(_: Tensor, errors: Tensor) -> Tensor:
+    return keras.ops.mean(errors * errors, axis=(1, 2))
 
 
 def _compiled(head: keras.Model, optimizer: keras.Optimizer) -> keras.Model:
-    head.compile(optimizer, _mean_error)
+    head.compile(optimizer, _mean_squared_error)
     return head
 
 
@@ -127,10 +127,8 @@ def with_blemishes(images: Array) -> Array:
     marked, (height, width) = images.copy(), images.shape[1:3]
     rng = np.random.default_rng(0)
     for image in marked[::_MARKED_EVERY]:
-        top, left = rng.integers(1 + height - height // 8), rng.integers(1 + width - width // 8)
-        image[top : top + height // 8, left : left + width // 8] = rng.choice(
-            [image.min(), image.max()]
-        )
+        for top, left in rng.integers((height, width), size=(_MARKS, 2)):
+            image[top : top + height // 8, left : left + width // 8] = image.mean() * rng.random()
     return marked
 
 

@@ -14,6 +14,7 @@ from keras_capsules.export._tflite.graph import Graph, Op, Value
 from keras_capsules.export._tflite.quantizer.calibration import measure
 from keras_capsules.export._tflite.quantizer.clipping import with_clipped_vectors
 from keras_capsules.export._tflite.quantizer.equalization import with_scales_in_weights
+from keras_capsules.export._tflite.quantizer.feature_maps import clipped_ranges_and_means
 from keras_capsules.export._tflite.quantizer.functions import with_fused_functions
 from keras_capsules.export._tflite.quantizer.integer_graph import IntegerGraph
 from keras_capsules.export._tflite.quantizer.integer_types import IntegerType
@@ -40,6 +41,8 @@ def quantized(
         lambda op: [op] if op in stays_float else lowered(op, observed, integer_type)
     )
     observed = measure(graph, samples, observed)
+    clipped, means = clipped_ranges_and_means(graph, samples, observed, integer_type, stays_float)
+    observed |= clipped
     widen_mask_ranges(graph, observed)
     if not integer_type.is_16_bit:
         # LiteRT cannot run what these two write, so they add their tensors' ranges themselves.
@@ -47,7 +50,8 @@ def quantized(
         fused = with_fused_functions(fused, observed, stays_float)
         graph = with_clipped_vectors(fused, graph, samples)
 
-    new = IntegerGraph(effective_ranges(graph, observed, integer_type, stays_float), integer_type)
+    ranges = effective_ranges(graph, observed, integer_type, stays_float)
+    new = IntegerGraph(ranges, integer_type, means)
     check_ops(new, [op for op in graph.ops if op.touches_float and op not in stays_float])
     inputs = {name: new.output_for(each) for name, each in graph.inputs.items()}
     for op in graph.ops:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from keras_capsules._common.arguments import spelled
+from keras_capsules._common.types import Array
 from keras_capsules.export._report import ExportError
 from keras_capsules.export._tflite.graph import Op, QuantizationParams, Value, new_op, reshape
 from keras_capsules.export._tflite.quantizer.integer_types import IntegerType, Range
@@ -14,10 +15,15 @@ _INFINITY = 1e36
 
 
 class IntegerGraph:
-    """Takes the range of each tensor of the float graph."""
+    """Takes the range of each tensor of the float graph, and the mean input of each convolution."""
 
-    def __init__(self, ranges: Mapping[Value, Range], integer_type: IntegerType) -> None:
-        self.ranges, self.type = ranges, integer_type
+    def __init__(
+        self,
+        ranges: Mapping[Value, Range],
+        integer_type: IntegerType,
+        means: Mapping[Value, Array] | None = None,
+    ) -> None:
+        self.ranges, self.type, self.means = ranges, integer_type, means or {}
         self.ops: list[Op] = []
         self._integers: dict[Value, Value] = {}
         self._floats: set[Value] = set()

@@ -10,6 +10,7 @@ from keras_capsules._common.arguments import spelled
 from keras_capsules.export._report import ExportError
 from keras_capsules.export._tflite.graph import Op, QuantizationParams, Value, constant, options
 from keras_capsules.export._tflite.quantizer import kernels
+from keras_capsules.export._tflite.quantizer.bias_correction import CONVOLUTIONS, mean_shift
 from keras_capsules.export._tflite.quantizer.functions import FUNCTION, SCALED, Function
 from keras_capsules.export._tflite.quantizer.integer_graph import IntegerGraph
 from keras_capsules.export._tflite.quantizer.integer_types import Range
@@ -186,11 +187,15 @@ def _weighted(graph: IntegerGraph, op: Op) -> None:
     scales = np.maximum(scales, max(scales.max(), 1e-6) * 1e-4)
     if bias is not None:
         scales = np.maximum(scales, np.abs(bias.data) / (x.scale * 2**30))
-        integers = np.round(bias.data / (scales * x.scale))
-        dtype = "int64" if graph.type.is_16_bit else "int32"
-        inputs[-1] = constant(integers, dtype, QuantizationParams(scales * x.scale))
-    integers = np.round(weights / np.expand_dims(scales, others))
+    steps = np.expand_dims(scales, others)
+    integers = np.round(weights / steps)
     inputs[1] = constant(integers, "int8", QuantizationParams(scales, 0, axis))
+    if bias is not None:
+        offsets = bias.data
+        if op.name in CONVOLUTIONS and (mean := graph.means.get(op.inputs[0])) is not None:
+            offsets = offsets - mean_shift(op, mean, integers * steps - weights)
+        dtype, step = "int64" if graph.type.is_16_bit else "int32", scales * x.scale
+        inputs[-1] = constant(np.round(offsets / step), dtype, QuantizationParams(step))
     quantization = graph.quantization(op.outputs[0], x.scale * scales.max() / 64)
     graph.add(op.name, inputs, graph.output_for(op.outputs[0], quantization), op.options)
 

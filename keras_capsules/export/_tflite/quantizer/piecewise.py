@@ -30,15 +30,19 @@ _FIT_POINTS = 256
 _MAX_GAIN_RATIO = 8
 _MAX_FACTORS = 3
 _VECTOR_WIDTH = 16
+_LONG_VECTOR, _MIN_PIECE = 64, 4
 
 
-def add_function(graph: IntegerGraph, function: Function, x: Value, output: Value) -> None:
+def add_function(
+    graph: IntegerGraph, function: Function, x: Value, output: Value, levels: float = 1
+) -> None:
+    """`levels` is the error to aim for, in steps of `output`."""
     arguments = _arguments(graph, function, x)
     values = _evaluated(function, _stood_for(function, arguments, x)).clip(
         *graph.type.span(output)
     )[None]
     knots, (fitted,) = fit_knots(
-        arguments, values, np.full(values.shape, output.scale), _max_ramps(function, x)
+        arguments, values, np.full(values.shape, levels * output.scale), _max_ramps(function, x)
     )
     ramps = _ramps(graph, function, x, knots, output.name)
     graph.reshape(_weighted_sum(graph, ramps, fitted, output.quantization), output)
@@ -141,6 +145,7 @@ def _ramps(graph: IntegerGraph, function: Function, x: Value, knots: Array, name
     middles, half_widths = (knots[1:] + knots[:-1]) / 2, np.diff(knots) / 2
     terms = x.shape[-1] if function.reduction else 1
     if function.reduction == "squares":
+        x = _shortened(graph, x, name, _LONG_VECTOR)
         limits = _CLIPS * graph.type.span(x).size
         rows, copy_of_channel = _squared_copies(graph, x, limits, name)
         # A copy that has clipped is longer than its limit, so every ramp below that is full.
@@ -151,6 +156,27 @@ def _ramps(graph: IntegerGraph, function: Function, x: Value, knots: Array, name
         reads, slopes = np.ones((len(middles), terms)), 1 / half_widths
     # With even weights, a ramp whose middle lies between two levels still has an exact bias.
     return _convolved(graph, rows, 126 * reads, slopes / 126, -middles / half_widths)
+
+
+def _shortened(graph: IntegerGraph, x: Value, name: str, max_dim: int) -> Value:
+    """Replaces a long vector by the lengths of its pieces, which have the same sum of squares.
+
+    Most components of a long vector are so far below its length that their squares round to zero.
+    """
+    dim = x.shape[-1]
+    if dim <= max_dim or (width := _largest_divisor(dim, _VECTOR_WIDTH)) < _MIN_PIECE:
+        return x
+    pieces = graph.reshape(x, x.like(name=name, shape=_image_shape(x.shape, width)))
+    longest = graph.type.span(x).size * math.sqrt(width)
+    lengths = x.like(
+        name=name,
+        shape=_image_shape((*x.shape[:-1], dim // width), dim // width),
+        quantization=graph.type.quantization(Range(0, longest)),
+    )
+    length = Function(pieces, "squares", Range(0, longest**2), (*pieces.shape[:3], 1), np.sqrt)
+    # The pieces use few of their levels, and an error of the fit would be the same in all.
+    add_function(graph, length, pieces, lengths, levels=1 / 8)
+    return _shortened(graph, lengths, name, _VECTOR_WIDTH)
 
 
 def _squared_copies(graph: IntegerGraph, x: Value, limits: Array, name: str) -> tuple[Value, Array]:
