@@ -28,14 +28,18 @@ def naming_flags(flags: Mapping[str, str]) -> Iterator[None]:
 
 def spelled(name: str, value: object = None) -> str:
     """Writes an argument, with a value if one is given, the way that the user would type it."""
-    if name not in _flags:
+    if not (flag := _flag(name)):
         return f"`{name}`" if value is None else f"`{name}={value!r}`"
-    return _flags[name] if value is None or value is True else f"{_flags[name]} {value}"
+    return flag if value is None or value is True else f"{flag} {value}"
+
+
+def _flag(name: str) -> str | None:
+    return name if name.startswith("--") else _flags.get(name)
 
 
 def invalid(name: str, allowed: str, value: object, fix: str = "") -> ValueError:
     """Makes an error that names the argument, what is allowed, what arrived and the fix."""
-    received = repr(value) if name in _flags else f"{name}={value!r}"
+    received = repr(value) if _flag(name) else f"{name}={value!r}"
     return ValueError(f"{spelled(name)} must be {allowed}. Received: {received}. {fix}".rstrip())
 
 

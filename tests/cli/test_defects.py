@@ -45,7 +45,7 @@ def test_unclear_classes_and_too_few_images_are_refused(tmp_path):
     with pytest.raises(ValueError, match=r"0\.01 needs 99 normal images"):
         data_of("--data", "parts", "--false-alarm-rate", 0.01)
     (tmp_path / "parts/OK").rename(tmp_path / "parts/line 1")
-    with pytest.raises(ValueError, match="--normal must be the classes"):
+    with pytest.raises(ValueError, match="--normal must name the classes"):
         data_of("--data", "parts")
     assert data_of("--data", "parts", "--normal", "line 1").class_names[0] == "line 1"
 

@@ -134,8 +134,10 @@ def test_files_go_to_keras_whole_or_streamed(tmp_path):
 
 
 def test_crop_enlarges_and_contrast_keeps_the_mean(rng):
-    _, _, area = changed_dots("crop")
-    assert np.median(area) > 1.2
+    ramp = np.tile(np.linspace(0, 1, 40, dtype="float32")[:, None, None], (30, 1, 40, 1))
+    data = kc.datasets.Dataset("ramps", tuple("abc"), ramp, LABELS, ramp, LABELS)
+    heights = np.concatenate([np.ptp(x, (1, 2, 3)) for x, _ in data.batches(augment="crop")])
+    assert 0.59 < heights.min() < 0.7 < 0.9 < heights.max() <= 1
     x = np.tile(0.4 + 0.2 * rng.random((1, 8, 8, 1), "float32"), (30, 1, 1, 1))
     data = kc.datasets.Dataset("noise", tuple("abc"), x, LABELS, x, LABELS)
     images = np.concatenate([np.asarray(each) for each, _ in data.batches(augment="contrast")])

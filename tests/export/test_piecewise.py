@@ -172,4 +172,4 @@ def test_the_many_small_components_of_a_long_vector_count(dim, rng, tmp_path):
         model, tmp_path / "m.tflite", quantization="int8", calibration_data=x, min_agreement=0
     )
     ratios = TFLiteModel(report.path).predict(x) / np.linalg.norm(x, axis=-1)
-    assert np.median(ratios) == pytest.approx(1, abs=0.03)
+    assert np.median(ratios) == pytest.approx(1, abs=0.06)

@@ -12,7 +12,6 @@ import keras
 import numpy as np
 
 from keras_capsules import anomaly, plots
-from keras_capsules._common.arguments import invalid
 from keras_capsules._common.types import Array, Tensor
 from keras_capsules.cli._page import Markup, picture, section
 from keras_capsules.cli._report import class_table, mistakes_section
@@ -69,8 +68,10 @@ def _normal_classes(source: Source, given: list[str] | None) -> list[str]:
 
     found = given or [each for each in names if len(names) == 1 or is_called_normal(each)]
     if not set(found) <= set(names) or (not given and len(found) != 1):
-        allowed = f"the classes of '{source.origin}' that have no defect, among {list(names[:20])}"
-        raise invalid("--normal", allowed, given, "The others then serve for testing only.")
+        raise ValueError(
+            f"--normal must name the classes of '{source.origin}' that have no defect, among "
+            f"{list(names[:20])}. Received: {given or 'none'}. The others serve for testing only."
+        )
     return found
 
 

@@ -87,7 +87,7 @@ def test_a_comma_inside_one_name_does_not_split_it(load):
         (text().replace("00001.png,dog", '00001.png,"dog'), "several lines: row 3"),
         (text().replace("00001.png,dog", "00001.png,dog cat"), "one label or several.*row 3"),
         (text("file,label,split", "{},{},train") + "00000.png,cat,test", "row 2 .* row 14"),
-        ("a,b\n1.jpg,2\n", "No row does"),
+        ("a,b\ngone.jpg,cat\n", "No row does"),
         (b"PK\x03\x04\x00\x00\xff\xfe\x81", "Save it as CSV"),
     ],
     ids=range(9),
@@ -112,7 +112,7 @@ def test_a_column_gives_the_split(tmp_path):
     rows = [(*row, "Test" if at < 3 else "train") for at, row in enumerate(ROWS)]
     (tmp_path / "all.csv").write_text(text("file,label,split", "{},{},{}", rows), "utf-8")
     data = kc.datasets.load(tmp_path, labels=tmp_path / "all.csv")
-    assert [each.name for each in data.x_test.paths] == [name for name, _ in ROWS[:3]]
+    assert sorted(each.name for each in data.x_test.paths) == [name for name, _ in ROWS[:3]]
 
 
 def test_equal_names_are_looked_up_beside_each_table(tmp_path):

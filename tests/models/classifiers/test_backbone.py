@@ -69,7 +69,7 @@ def test_a_classifiers_top_is_left_out():
 def test_a_saved_model_passes_on_its_backbone_and_scale(x, tmp_path):
     options = {"input_shape": x.shape[1:], "input_scale": 1, "input_offset": -9}
     kc.models.backbone_capsnet(small_backbone(), 2, **options).save(tmp_path / "first.keras")
-    second = kc.models.backbone_capsnet(tmp_path / "first.keras", 7)
+    second = kc.models.backbone_capsnet(tmp_path / "first.keras", 7, input_shape=x.shape[1:])
     assert_close(seen_by_backbone(second, x), 255 * x - 9, atol=1e-4)
 
 
@@ -94,7 +94,11 @@ def test_middle_maps_are_the_two_stages_before_the_last(size, grids):
         ("nowhere.keras", {}, "No such file"),
         (18, {}, "a `keras.Model`"),
         (small_backbone, {"input_shape": (16, 16, 4)}, "3 channels. Received: 4"),
-        (small_backbone, {"input_shape": (4, 4, 3)}, "larger images"),
+        (
+            lambda: keras.Sequential([keras.Input((4, 4, 3)), keras.layers.Flatten()]),
+            {},
+            "a feature map",
+        ),
         (lambda: kc.models.compact_cnn((8, 8, 1), 2), {"input_shape": (9, 9, 1)}, "8x8 only"),
     ],
 )

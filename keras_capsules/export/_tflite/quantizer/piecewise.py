@@ -145,7 +145,7 @@ def _ramps(graph: IntegerGraph, function: Function, x: Value, knots: Array, name
     middles, half_widths = (knots[1:] + knots[:-1]) / 2, np.diff(knots) / 2
     terms = x.shape[-1] if function.reduction else 1
     if function.reduction == "squares":
-        x = _shortened(graph, x, name, _LONG_VECTOR)
+        x = _shortened(graph, x, name)
         limits = _CLIPS * graph.type.span(x).size
         rows, copy_of_channel = _squared_copies(graph, x, limits, name)
         # A copy that has clipped is longer than its limit, so every ramp below that is full.
@@ -158,13 +158,13 @@ def _ramps(graph: IntegerGraph, function: Function, x: Value, knots: Array, name
     return _convolved(graph, rows, 126 * reads, slopes / 126, -middles / half_widths)
 
 
-def _shortened(graph: IntegerGraph, x: Value, name: str, max_dim: int) -> Value:
+def _shortened(graph: IntegerGraph, x: Value, name: str) -> Value:
     """Replaces a long vector by the lengths of its pieces, which have the same sum of squares.
 
     Most components of a long vector are so far below its length that their squares round to zero.
     """
     dim = x.shape[-1]
-    if dim <= max_dim or (width := _largest_divisor(dim, _VECTOR_WIDTH)) < _MIN_PIECE:
+    if dim <= _LONG_VECTOR or (width := _largest_divisor(dim, _LONG_VECTOR // 2)) < _MIN_PIECE:
         return x
     pieces = graph.reshape(x, x.like(name=name, shape=_image_shape(x.shape, width)))
     longest = graph.type.span(x).size * math.sqrt(width)
@@ -176,7 +176,7 @@ def _shortened(graph: IntegerGraph, x: Value, name: str, max_dim: int) -> Value:
     length = Function(pieces, "squares", Range(0, longest**2), (*pieces.shape[:3], 1), np.sqrt)
     # The pieces use few of their levels, and an error of the fit would be the same in all.
     add_function(graph, length, pieces, lengths, levels=1 / 8)
-    return _shortened(graph, lengths, name, _VECTOR_WIDTH)
+    return _shortened(graph, lengths, name)
 
 
 def _squared_copies(graph: IntegerGraph, x: Value, limits: Array, name: str) -> tuple[Value, Array]:
