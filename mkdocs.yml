@@ -41,6 +41,7 @@ nav:
   - concepts.md
   - How to:
       - how-to/own-data.md
+      - how-to/defects.md
       - how-to/class-head.md
       - how-to/custom-loop.md
       - how-to/distribution.md

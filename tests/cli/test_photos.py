@@ -1,6 +1,7 @@
 """What `train` does for a folder of photos: its recipe, stopping, backbones and several labels."""
 
 import json
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -52,8 +53,7 @@ def plan(*flags):
 
 
 def results(run):
-    with open(f"{run}/results.json") as file:
-        return json.load(file)
+    return json.loads(Path(run, "results.json").read_text())
 
 
 def weights(run):

@@ -9,7 +9,6 @@ import _keras_capsules_flags as offered
 import keras_capsules as kc
 from keras_capsules.datasets._pipeline.augment import CHANGES, augmented, augmented_on_host
 from tests.datasets.images.samples import smooth_images, write_classes
-from tests.datasets.images.samples import write_classes
 from tests.support import assert_close, only_on, tf
 
 LABELS = np.repeat([0, 1, 2], [24, 5, 1])

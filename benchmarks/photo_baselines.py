@@ -1,0 +1,85 @@
+"""What to hold a finished run on photos against, on its own splits.
+
+python -m benchmarks.photo_baselines runs/flowers --data flower_photos
+
+It takes the flags of `keras-capsules evaluate`. A classifier's int8 file is tested on images that
+are resized without antialiasing, and on a backbone a linear probe reads the same features. For
+anomalies, nearest neighbours read them.
+"""
+
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+from sklearn.linear_model import LogisticRegression
+from sklearn.neighbors import NearestNeighbors
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import keras_capsules as kc
+from _keras_capsules_flags import build_parser
+from keras_capsules._common.types import Array
+from keras_capsules.cli._features import stored_features
+from keras_capsules.cli._saved import SavedModel, all_scores, results_beside
+from keras_capsules.cli._tasks import TASKS
+from keras_capsules.datasets._images.image_files import without_antialiasing
+
+PENALTIES = (0.001, 0.003, 0.01, 0.03, 0.1, 1)
+
+
+def features(model: keras.Model, images: Array) -> Array:
+    """Returns `(images, positions, channels)`."""
+    stored = stored_features(kc.distribute.get_strategy("default"), model, images)
+    return stored[np.arange(len(images))].reshape(len(images), -1, stored.shape[-1])
+
+
+def linear_probe(model: keras.Model, data: kc.datasets.Dataset) -> float:
+    train, val, test = (features(model, x)[:, 0] for x in (data.x_train, data.x_val, data.x_test))
+    probes = [
+        make_pipeline(StandardScaler(), LogisticRegression(C=each, max_iter=1000)).fit(
+            train, data.y_train
+        )
+        for each in PENALTIES
+    ]
+    return float(max(probes, key=lambda each: each.score(val, data.y_val)).score(test, data.y_test))
+
+
+def nearest_neighbours(model: keras.Model, data: kc.datasets.Dataset) -> dict[str, float]:
+    """Scores each position by its distance to the nearest one of any training image."""
+    train, test = (features(model, x) for x in (data.x_train, data.x_test))
+    rows = train.reshape(-1, train.shape[-1])
+    scaler = StandardScaler().fit(rows)
+    search = NearestNeighbors(n_neighbors=1).fit(scaler.transform(rows))
+    distances = search.kneighbors(scaler.transform(test.reshape(-1, test.shape[-1])))[0]
+    squares = distances.reshape(test.shape[:2]) ** 2
+    return {
+        name: kc.anomaly.auc(scores[data.y_test == 0], scores[data.y_test > 0])
+        for name, scores in {"mean": squares.mean(1), "farthest": squares.max(1)}.items()
+    }
+
+
+def plain_bilinear(run: Path, data: kc.datasets.Dataset) -> float:
+    file = kc.export.TFLiteModel(run / "model.tflite", num_threads=2)
+    answers = all_scores(file.predict, without_antialiasing(data.x_test)).argmax(-1)
+    return float(np.mean(answers == data.y_test))
+
+
+def main() -> None:
+    arguments = build_parser().parse_args(["evaluate", *sys.argv[1:]])
+    saved = SavedModel(arguments)
+    results = results_beside(saved.path)
+    task = TASKS[results.get("task", "classification")]
+    data = task.split(task.read(arguments, saved.format), results)
+    if saved.is_scorer:
+        for name, auc in nearest_neighbours(saved.model, data).items():
+            print(f"Nearest neighbours, {name} of the positions: AUC {auc:.3f}")
+        return
+    print(f"int8 file, resized as in training: {results['tflite_accuracy']:.2%}")
+    print(f"int8 file, plain bilinear: {plain_bilinear(saved.path.parent, data):.2%}")
+    if "backbone" in results:
+        print(f"Linear probe of this run's features: {linear_probe(saved.model, data):.2%}")
+
+
+if __name__ == "__main__":
+    main()
