@@ -152,6 +152,17 @@ def test_a_feature_autoencoder_finds_a_stain_and_its_place(rng):
     assert_close(scorer.score(stained), np.sqrt(np.mean(maps**2, (1, 2))), atol=1e-4)
 
 
+def test_errors_count_against_what_is_usual_at_their_place():
+    images = keras.Input((1, 3, 1))
+    scorer = kc.anomaly.Scorer(keras.Model(images, images[..., 0]), method="heat_map")
+    x = np.array([[2, 4, 0], [2, 4, 0]], "float32").reshape(2, 1, 3, 1)
+    scorer.score(x)
+    for _ in range(2):
+        scorer.fit_usual_errors(x)
+        assert_close(scorer.heat_map(x + 2)[0, 0], np.array([2, 1.5, 2]))
+    assert_close(scorer.score(x), np.full(2, (2 / 3) ** 0.5), atol=1e-4)
+
+
 def test_heat_maps_need_a_model_that_gives_maps():
     classifier = kc.models.compact_capsnet((8, 8, 1), 2, filters=2)
     with pytest.raises(ValueError, match="feature_autoencoder"):

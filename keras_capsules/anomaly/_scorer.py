@@ -25,6 +25,7 @@ _MIN_NORM = 1e-7
 _BATCH_SIZE = 128
 # A backbone needs far more memory for an image than a classifier of digits does.
 _MAPS_AT_ONCE = 16
+_LEAST_USUAL_ERROR = 0.5  # Of the mean over all places.
 
 
 @saveable
@@ -93,6 +94,10 @@ class Scorer(CapsuleModel):
             raise invalid("model", allowed, model, "Use `feature_autoencoder`.")
         self.model = model
         self.threshold = None if threshold is None else number("threshold", threshold, -math.inf)
+        if method == "heat_map":
+            self._usual_errors = self.add_weight(
+                model.output_shape[1:], "ones", "float32", trainable=False, autocast=False
+            )
         self.built = True
 
     @property
@@ -112,7 +117,7 @@ class Scorer(CapsuleModel):
         if not self.model.built:
             raise invalid("model", "built", self.model, "Train it first.")
         if self.method == "heat_map":
-            errors = ops.cast(self.model(inputs, training=False), "float32")
+            errors = ops.cast(self.model(inputs, training=False), "float32") / self._usual_errors
             places = math.prod(errors.shape[1:])
             return activation_of(ops.reshape(errors, (-1, places))) / math.sqrt(places)
         if not isinstance(self.model, CapsuleClassifier):
@@ -156,7 +161,20 @@ class Scorer(CapsuleModel):
         batch_size = batch_size or _MAPS_AT_ONCE
         if isinstance(x, ImageFiles):
             x, batch_size = in_order(x, batch_size), None
-        return np.asarray(self.model.predict(x, batch_size=batch_size, verbose=0))
+        errors = self.model.predict(x, batch_size=batch_size, verbose=0)
+        return np.asarray(errors / self._usual_errors.numpy())
+
+    def fit_usual_errors(self, x_normal: Any) -> None:
+        """Makes heat maps, and so scores, relative to the mean error of these images at each place.
+
+        A part's edges and markings are always harder to redraw than its plain areas. Call this
+        before `fit_threshold`, since it changes the scores. Training images serve.
+        """
+        usual = self.heat_map(x_normal).mean(0) * self._usual_errors.numpy()
+        if not np.isfinite(usual).all():
+            raise ValueError("`x_normal` gives errors that are not finite. Check it for NaN.")
+        # A place that never changes, such as a masked border, would magnify rounding.
+        self._usual_errors.assign(usual.clip(max(_LEAST_USUAL_ERROR * usual.mean(), _MIN_NORM)))
 
     def fit_threshold(self, x_normal: Any, *, false_alarm_rate: float = 0.05) -> float:
         """Sets and returns the threshold that at most this share of new normal inputs should pass.

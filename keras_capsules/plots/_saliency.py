@@ -93,7 +93,7 @@ def heat_maps(
     """Shows each of the first `count` images, and over it how anomalous each place is.
 
     All maps share one scale. Colour starts at the scorer's threshold, or without one at the median
-    score, and is yellow from twice that.
+    score, and is yellow from three times that.
 
     Args:
         scorer: An `anomaly.Scorer` with `method="heat_map"`.
@@ -113,7 +113,7 @@ def heat_maps(
     errors = scorer.heat_map(images)
     scores = np.sqrt(np.mean(errors**2, (1, 2)))
     threshold = scorer.threshold or np.median(scores)
-    maps = resized(errors[..., None], images.shape[1:3])[..., 0] / max(threshold, 1e-30) - 1
+    maps = resized(errors[..., None], images.shape[1:3])[..., 0] / max(threshold, 1e-30) / 2 - 0.5
     verdicts = ["anomaly" if each > threshold else "normal" for each in scores]
     scored = [
         f"{verdict * (scorer.threshold is not None)}  {score:.3g}".strip()

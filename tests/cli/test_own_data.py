@@ -220,7 +220,7 @@ def assert_is_the_report(text):
     assert all(each.startswith("data:image/") for each in page.sources)
     figures = [each.split(",")[1] for each in page.sources if "svg" in each[:20]]
     labels = [set(ElementTree.fromstring(base64.b64decode(each)).itertext()) for each in figures]
-    assert len(labels) == 5
+    assert len(labels) == 6
     assert set(SHOWN[1:]) <= labels[1]
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from keras_capsules import anomaly, plots
 from keras_capsules._common.types import Array, Tensor
+from keras_capsules.cli._data import calibration_sample
 from keras_capsules.cli._page import Markup, picture, section
 from keras_capsules.cli._report import class_table, mistakes_section
 from keras_capsules.cli._task import Run, Scored, Settings, Task, share
@@ -120,6 +121,7 @@ def _compiled(head: keras.Model, optimizer: keras.Optimizer) -> keras.Model:
 
 def _calibrate(scorer: keras.Model, data: Dataset, settings: Settings) -> None:
     rate = settings.get("false_alarm_rate", FALSE_ALARM_RATE)
+    scorer.fit_usual_errors(data.x_train[calibration_sample(len(data.x_train))])
     scorer.fit_threshold(data.x_val, false_alarm_rate=rate)
 
 
@@ -194,12 +196,11 @@ def _report(run: Run) -> Iterator[Markup]:
 
 def _histogram(test: Scored) -> Any:
     figure = new_figure(7, 2.8)
-    axes = figure.add_subplot(xlabel="score", ylabel="images", xscale="log")
-    scores = test.scores.clip(1e-9)
-    edges = np.geomspace(0.99 * scores.min(), 1.01 * scores.max(), 40)
+    axes = figure.add_subplot(xlabel="score", ylabel="images")
+    edges = np.histogram_bin_edges(test.scores, 40)
     for name, chosen in {NORMAL: test.y == 0, "with a defect": test.y > 0}.items():
         if chosen.any():
-            axes.hist(scores[chosen], edges.tolist(), alpha=0.6, label=name)
+            axes.hist(test.scores[chosen], edges.tolist(), alpha=0.6, label=name)
     axes.axvline(test.threshold or 0, color="black", linestyle="--", label="threshold")
     axes.legend()
     return figure

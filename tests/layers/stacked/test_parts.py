@@ -108,7 +108,8 @@ def test_colour_images_are_drawn_as_edges(rng):
 def test_parts_learn_alone_and_beat_the_mean_image(digits):
     sizes = {**PART_SIZES, "num_parts": 8, "filters": (16, 32), "noise": 0}
     model = kc.models.PartCapsuleAutoencoder((8, 8, 1), sampled_pixels=48, pixel_std=0.5, **sizes)
-    model.compile(keras.optimizers.Adam(0.01))
+    # At twice this rate, some starts never leave a poor optimum.
+    model.compile(keras.optimizers.Adam(0.005))
     model.fit(digits.x_train, epochs=30, verbose=0)
     error = model.evaluate(digits.x_test, verbose=0, return_dict=True)["mse"]
     assert error == pytest.approx(

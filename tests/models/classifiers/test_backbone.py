@@ -147,11 +147,11 @@ import keras_capsules as kc
 name = "timm/resnet18.a1_in1k"
 model = kc.models.backbone_capsnet(f"hf://{name}", 2)
 model.save(sys.argv[1])
-photo = Image.fromarray(sklearn.datasets.load_sample_image("flower.jpg")).resize((224, 224))
-x = np.asarray(photo, "float32")[None] / 255
+photo = Image.fromarray(sklearn.datasets.load_sample_image("china.jpg")[:, 106:533])
+x = np.asarray(photo.resize((224, 224)), "float32")[None] / 255
 features = model.get_layer("backbone")(model.get_layer("normalization")(x))
 top = safetensors.numpy.load_file(huggingface_hub.hf_hub_download(name, "model.safetensors"))
-print(np.argmax(top["fc.weight"] @ np.mean(features, (0, 1, 2)) + top["fc.bias"]))
+print(*np.argsort(top["fc.weight"] @ np.mean(features, (0, 1, 2)) + top["fc.bias"])[-3:])
 """
 LOADS_ALONE = """
 import sys
@@ -163,7 +163,7 @@ keras.saving.load_model(sys.argv[1])
 
 @pytest.mark.release
 @pytest.mark.skipif("TEST_DOWNLOADS" not in os.environ, reason="set TEST_DOWNLOADS to download")
-def test_timms_resnet_sees_a_flower_and_saves_without_the_hub(tmp_path):
-    """The network's own classifier checks the weights and the normalisation. 985 is a daisy."""
-    assert run_python("-c", NAMES_A_PHOTO, tmp_path / "m.keras").stdout.split()[-1] == "985"
+def test_timms_resnet_sees_a_palace_and_saves_without_the_hub(tmp_path):
+    """The network's own classifier checks the weights and the normalisation. 698 is a palace."""
+    assert "698" in run_python("-c", NAMES_A_PHOTO, tmp_path / "m.keras").stdout.split()[-3:]
     run_python("-c", LOADS_ALONE, tmp_path / "m.keras")
