@@ -62,6 +62,12 @@ def _label_columns(table: Table) -> list[int]:
         if at not in taken and (heading or not has_header) and any(table.column(at))
     ]
     worded = [at for at in others if LABEL_HEADING.fullmatch(letters(table.headings[at]))]
+    empty = [at for at, x in enumerate(table.headings) if LABEL_HEADING.fullmatch(letters(x))]
+    if empty and not worded and not _is_one_for_each_class(table, others):
+        raise ValueError(
+            f"In '{table.path}', {listed(table.headings, empty)} has no labels. Fill it in, or "
+            f"choose another column with {spelled('label_columns')}."
+        )
     if len(others) == 1 or _is_one_for_each_class(table, others):
         return others
     # Columns such as "Label 1" and "Label 2" belong together.

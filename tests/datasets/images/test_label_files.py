@@ -87,10 +87,11 @@ def test_a_comma_inside_one_name_does_not_split_it(load):
         (text().replace("00001.png,dog", '00001.png,"dog'), "several lines: row 3"),
         (text().replace("00001.png,dog", "00001.png,dog cat"), "one label or several.*row 3"),
         (text("file,label,split", "{},{},train") + "00000.png,cat,test", "row 2 .* row 14"),
+        (text("file,width,label", "{},32,"), "'label' has no labels"),
         ("a,b\ngone.jpg,cat\n", "No row does"),
         (b"PK\x03\x04\x00\x00\xff\xfe\x81", "Save it as CSV"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_faults_are_named_with_their_rows(load, content, message):
     with pytest.raises(ValueError, match=message):
