@@ -70,6 +70,7 @@ def main() -> None:
     saved = SavedModel(arguments)
     results = results_beside(saved.path)
     task = TASKS[results.get("task", "classification")]
+    arguments.model = saved.path
     data = task.split(task.read(arguments, saved.format), results)
     if saved.is_scorer:
         for name, auc in nearest_neighbours(saved.model, data).items():

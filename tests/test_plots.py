@@ -154,4 +154,6 @@ def test_heat_maps_share_the_thresholds_scale():
     x = np.array([0.2, 0.6], "float32")[:, None, None, None] * np.ones((4, 4, 1), "float32")
     figure = drawn(kc.plots.heat_maps(scorer, x, titles=["$a", "b"]))
     assert [each.get_title() for each in figure.axes] == ["$a", "normal  0.2", "b", "anomaly  0.6"]
-    assert [each.mean() for each in pictures(figure)[2::3]] == pytest.approx([-0.25, 0.25], abs=1e-4)
+    assert [each.mean() for each in pictures(figure)[2::3]] == pytest.approx(
+        [-0.25, 0.25], abs=1e-4
+    )

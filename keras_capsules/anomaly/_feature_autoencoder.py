@@ -9,7 +9,7 @@ from keras import ops
 from keras_capsules._common.arguments import positive_int, share_below_one
 from keras_capsules._common.types import Tensor
 from keras_capsules.layers import CapsuleActivation, ConvCapsule2D, PrimaryCapsule2D
-from keras_capsules.models._backbones import BackboneSource, backbone_and_images
+from keras_capsules.models._backbones import MIDDLE_FEATURES, BackboneSource, backbone_and_images
 from keras_capsules.models._stock_layers import BatchNormalization, Conv2D
 
 _CAPSULE_DIM = 8
@@ -57,7 +57,9 @@ def feature_autoencoder(
     backbone, images = backbone_and_images(backbone, input_shape, input_scale, input_offset)
     maps = backbone.features(images, backbone.middle_maps(images.shape[1:3]))
     # A learned scale would shrink the features, and the error with them.
-    standardization = BatchNormalization(momentum=0.9, center=False, scale=False, dtype="float32")
+    standardization = BatchNormalization(
+        momentum=0.9, center=False, scale=False, dtype="float32", name=MIDDLE_FEATURES
+    )
     features = standardization(_on_one_grid(keras.tree.flatten(maps)))
 
     x = keras.layers.Reshape((*features.shape[1:3], -1))(wholes(parts(hiding(features))))

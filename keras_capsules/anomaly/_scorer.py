@@ -186,15 +186,7 @@ class Scorer(CapsuleModel):
         """
         if number("false_alarm_rate", false_alarm_rate, 0, 1) in (0, 1):
             raise invalid("false_alarm_rate", "above 0 and below 1", false_alarm_rate)
-        scores = np.sort(self._finite_scores(x_normal))
-        # n sorted scores leave n + 1 gaps, and a new normal score is equally likely in each.
-        gaps_above = math.floor(false_alarm_rate * (len(scores) + 1))
-        if not gaps_above:
-            raise ValueError(
-                f"`x_normal` must hold at least {math.ceil(1 / false_alarm_rate)} samples for a "
-                f"false alarm rate of {false_alarm_rate}. Received: {len(scores)}."
-            )
-        self.threshold = float(scores[-gaps_above])
+        self.threshold = threshold_above(self._finite_scores(x_normal), false_alarm_rate)
         return self.threshold
 
     def is_anomaly(self, x: Any) -> Array:
@@ -241,6 +233,17 @@ def score(
         (3,)
     """
     return Scorer(model, method=method, squared_norm=squared_norm).score(x, batch_size=batch_size)
+
+
+def threshold_above(scores: Array, false_alarm_rate: float) -> float:
+    # n sorted scores leave n + 1 gaps, and a new normal score is equally likely in each.
+    gaps_above = math.floor(false_alarm_rate * (len(scores) + 1))
+    if not gaps_above:
+        raise ValueError(
+            f"`x_normal` must hold at least {math.ceil(1 / false_alarm_rate)} samples for a "
+            f"false alarm rate of {false_alarm_rate}. Received: {len(scores)}."
+        )
+    return float(np.sort(scores)[-gaps_above])
 
 
 def _activations(outputs: Any) -> Tensor:

@@ -29,6 +29,9 @@ def about_overfitting(data: Dataset, results: Mapping[str, Any]) -> Iterator[str
         return
     epoch = results.get("best_epoch", len(history["accuracy"])) - 1
     seen, unseen = max(history["accuracy"]), results["test_accuracy"]
+    if data.y_train.ndim > 1:
+        # The history counts several labels in another way than the test does.
+        unseen = max(history.get("val_accuracy", [seen]))
     if seen - unseen < _OVERFITTING:
         return
     remedies = []
@@ -45,7 +48,7 @@ def about_overfitting(data: Dataset, results: Mapping[str, Any]) -> Iterator[str
     kept = f" The weights are those of epoch {epoch + 1}." * ("best_epoch" in results)
     yield (
         f"The model overfits: it reaches {seen:.0%} on its training images, but {unseen:.0%} on "
-        f"the test images.{kept} Try {'; or '.join([*remedies, 'more images'])}."
+        f"others.{kept} Try {'; or '.join([*remedies, 'more images'])}."
     )
 
 

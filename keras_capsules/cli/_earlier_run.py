@@ -2,11 +2,13 @@
 
 import argparse
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import keras
+import numpy as np
 
 from keras_capsules._common.arguments import invalid
 from keras_capsules._common.saving import load_model
@@ -68,17 +70,33 @@ class EarlierRun:
             setattr(arguments, name, value)
         if given.validation_split is None and (results["validation_split"] or not given.patience):
             arguments.validation_split = results["validation_split"]
-        arguments.normal = given.normal or results.get("normal")
+        for name in ("normal", "false_alarm_rate", "balance"):
+            setattr(
+                arguments, name, getattr(given, name) or results.get(name, getattr(given, name))
+            )
+        if given.augment is None and bool(given.fine_tune) == ("fine_tune" in results):
+            arguments.augment = results["augment"] or False
         return arguments
 
-    def copy_into(self, model: keras.Model, data: Dataset) -> None:
-        """Copies the weights. Those whose shape depends on the number of classes may stay new."""
+    def copy_into(self, model: keras.Model, names: Sequence[str], wider: keras.Model) -> None:
+        """Copies the weights, those of a class by its name. `wider` has one class more."""
+        known = self.results["class_names"]
+        pairs = [(at, known.index(each)) for at, each in enumerate(names) if each in known]
         old = load_model(self.path).get_weights()
-        for weight, values in zip(model.weights, old, strict=True):
-            if tuple(weight.shape) == values.shape:
+        for weight, values, other in zip(model.weights, old, wider.weights, strict=True):
+            if weight.shape == other.shape or list(names) == known:
                 weight.assign(values)
-        if list(data.class_names) != self.results["class_names"]:
-            print(f"The classes differ from those of '{self.name}', so they are learned anew")
+                continue
+            axis, *more = np.flatnonzero(np.subtract(other.shape, weight.shape))
+            new, values = (np.moveaxis(x, axis, 0) for x in (np.array(weight.numpy()), values))
+            width = other.shape[axis] - weight.shape[axis]
+            # The hidden layer of compact_cnn grows with the classes, but belongs to none.
+            if not more and (len(new), len(values)) == (width * len(names), width * len(known)):
+                for at, was in pairs:
+                    new[at * width :][:width] = values[was * width :][:width]
+                weight.assign(np.moveaxis(new, 0, axis))
+        if model is not wider and (count := len(names) - len(pairs)):
+            print(f"{count} class(es) are not in '{self.name}', and are learned anew")
 
     def warn_of_seen_images(self, data: Dataset, checksum: str) -> None:
         is_related = set(data.class_names) & set(self.results["class_names"])

@@ -31,7 +31,7 @@ def evaluate(arguments: argparse.Namespace) -> None:
     task = ANOMALY if model.is_scorer else MULTI_LABEL if has_threshold else CLASSIFICATION
     if arguments.normal and task is not ANOMALY:
         raise ValueError(f"--normal needs an anomaly scorer, and '{model.path}' is a classifier.")
-    source = task.read(arguments, model.format)
+    source = task.read(argparse.Namespace(**vars(arguments) | {"model": model.path}), model.format)
     numbers = np.arange(len(source.class_names)) if task is ANOMALY else _numbers(source, model)
     data = None if arguments.split == "all" else _as_split_by(run, task, source)
     split, parts = _chosen(source, arguments.split, data)

@@ -117,6 +117,8 @@ def _checked(given: argparse.Namespace) -> argparse.Namespace:
             raise invalid("--recipe", "photos on a backbone", arguments.recipe, "Leave it out.")
         changes = arguments.augment
         is_changed = arguments.flip or changes == [] or set(changes or ()) - {"resize_filter"}
+        if is_anomaly and (is_changed or changes):
+            raise ValueError("--task anomaly changes no image. Leave out --augment and --flip.")
         if is_changed and not arguments.fine_tune:
             raise ValueError(
                 "--augment and --flip need --fine-tune on a backbone, since its head trains on "

@@ -169,6 +169,7 @@ def update_batch_statistics(model: keras.Model, images: Any, steps: int, batch_s
     """Updates batch normalisation's moving averages, which lag far behind after a short run."""
     if steps >= _STEPS_FOR_GOOD_STATISTICS or not model.non_trainable_weights:
         return
+    print("Measuring the batch statistics", flush=True)
     fitting = _MAX_PIXELS_FOR_STATISTICS // (images.shape[1] * images.shape[2])
     rng, count = np.random.default_rng(0), min(batch_size, max(8, fitting))
     for _ in range(_BATCHES_FOR_STATISTICS):

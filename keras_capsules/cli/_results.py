@@ -54,17 +54,22 @@ def write_results(
     with warnings.catch_warnings(record=True) as held_warnings:
         warnings.simplefilter("always", export.ExportWarning)
         exported = _exported(model, data, test, folder, task.calibration_images(sample))
+    task.calibrate_file(exported.path, data, facts)
     file = export.TFLiteModel(exported.path, num_threads=min(os.cpu_count() or 1, 4))
-    by_file = replace(test, scores=all_scores(file.predict, data.x_test))
+    by_file = replace(test, scores=all_scores(file.predict, data.x_test), threshold=file.threshold)
     is_same = (by_file.answers == test.answers).reshape(len(test.y), -1).all(1)
     results = {
         "format": _RESULTS_FORMAT,
         **{f"test_{name}": value for name, value in measures.items()},
         **{f"tflite_{name}": value for name, value in task.measure(by_file).items()},
         "tflite_agreement": float(is_same.mean()),
-        "tflite_bytes": exported.size_bytes,
+        "tflite_bytes": exported.path.stat().st_size,
         "tflite_quantization": exported.quantization,
-        **({} if threshold is None else {"threshold": threshold}),
+        **(
+            {}
+            if threshold is None
+            else {"threshold": threshold, "tflite_threshold": file.threshold}
+        ),
         **facts,
     }
     advice = [*_advice.about_overfitting(data, results)]

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -50,6 +51,7 @@ class Task:
         build: Takes the data, the settings and the builder's options, and gives a new model.
         compile: Takes the model, or its head alone, and returns what to call `fit` on.
         calibrate: Sets what follows from validation data after training.
+        calibrate_file: Does the same for the TFLite file, from its own scores.
         calibration_images: Takes a sample of the training images, and gives those whose range of
             values the int8 file must cover.
         measure: Gives the figures for `results.json`, the main one first.
@@ -66,6 +68,7 @@ class Task:
     class_rows: Callable[[Scored], list[dict[str, Any]]]
     report: Callable[[Run], Iterable[Markup]]
     calibrate: Callable[[keras.Model, Dataset, Settings], None] = lambda *_: None
+    calibrate_file: Callable[[Path, Dataset, Settings], None] = lambda *_: None
     calibration_images: Callable[[Array], Array] = lambda images: images
 
 

@@ -6,6 +6,7 @@ import shutil
 import sys
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import keras
@@ -21,6 +22,7 @@ from keras_capsules.cli._memory_check import check_step_fits
 from keras_capsules.cli._plan import Plan, make_plan
 from keras_capsules.cli._results import write_results
 from keras_capsules.cli._run_folder import run_folder, usable_model
+from keras_capsules.cli._tasks.anomaly import ANOMALY
 from keras_capsules.distribute._workers import (
     by_chief,
     from_all_workers,
@@ -99,7 +101,12 @@ def _new_model(strategy: Strategy, plan: Plan) -> keras.Model:
     with strategy.scope():
         model = plan.task.build(plan.data, plan.settings, options)
     if plan.earlier:
-        plan.earlier.copy_into(model, plan.data)
+        names, wider = plan.data.class_names, model
+        if list(names) != plan.earlier.results["class_names"] and plan.task is not ANOMALY:
+            data = replace(plan.data, class_names=(*names, "".join(names)))
+            with strategy.scope():
+                wider = plan.task.build(data, plan.settings, options)
+        plan.earlier.copy_into(model, names, wider)
         plan.earlier.warn_of_seen_images(plan.data, plan.settings["data_checksum"])
     return model
 

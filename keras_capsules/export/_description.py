@@ -4,12 +4,14 @@ import json
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
 from typing import Any, Self
 
 from keras_capsules._common.arguments import number, positive_number, spelled
 from keras_capsules._common.export_hooks import output_info
+from keras_capsules._common.files import replacing
 from keras_capsules._common.labels import checked_names
-from keras_capsules.export._tflite.flatbuffer import File
+from keras_capsules.export._tflite.flatbuffer import File, read, write
 from keras_capsules.export._tflite.standard_metadata import (
     LABELS_FILE,
     labels_text,
@@ -74,3 +76,12 @@ class Description:
                 f"{spelled('class_names')} must name each of the model's "
                 f"{' or '.join(map(str, counts))} scores. Received: {len(self.class_names)} names."
             )
+
+
+def store_threshold(path: Path, threshold: float) -> None:
+    """Changes the threshold in an anomaly scorer's file, which has no labels attached."""
+    file = read(path.read_bytes())
+    entry = json.loads(file.metadata[_ENTRY]) | {"threshold": threshold}
+    changed = replace(file, metadata={**file.metadata, _ENTRY: json.dumps(entry).encode()})
+    with replacing(path) as temporary:
+        temporary.write_bytes(write(changed))

@@ -22,6 +22,8 @@ from keras_capsules.models._classifiers.classifier import CapsuleClassifier
 from keras_capsules.models._stock_layers import Conv2D
 
 BACKBONE, NORMALIZATION = "backbone", "normalization"
+# A model with a layer of this name holds its backbone only up to the middle maps.
+MIDDLE_FEATURES = "middle_features"
 # The size that nearly all ImageNet models were trained on.
 DEFAULT_SIDE = 224
 
@@ -43,6 +45,7 @@ class Backbone:
     network: keras.Model
     matrix: Array
     offset: Array
+    ends_in_the_middle: bool = False
 
     def image_size(self, given: Sequence[int] | None) -> tuple[int, int]:
         """Returns the checked height and width, or the network's own for None."""
@@ -57,6 +60,8 @@ class Backbone:
 
     def middle_maps(self, size: Sequence[int]) -> list[Tensor]:
         """Returns the last feature map on each of the two grids before the final one."""
+        if self.ends_in_the_middle:
+            return list(self.network.outputs)
         paddings = keras.layers.ZeroPadding2D | keras.layers.InputLayer | keras.Model
         layers = [each for each in self.network.layers if not isinstance(each, paddings)]
         maps = [each.output for each in layers if is_feature_map(each.output)]
@@ -116,8 +121,9 @@ def load_backbone(
     input_offset: float | None = None,
 ) -> Backbone:
     """`size` is the height and width to build a named network for."""
+    model = None
     if isinstance(source, keras.Model):
-        network, scaling = _from_model(source)
+        network, scaling = _from_model(model := source)
     elif not isinstance(source, str | os.PathLike):
         raise invalid("backbone", f"a `keras.Model`, {_ALLOWED}", source)
     elif (name := os.fspath(source)).startswith(_HUB):
@@ -125,7 +131,7 @@ def load_backbone(
     elif name.lower().endswith(".keras"):
         if not (path := Path(name).expanduser()).is_file():
             raise invalid("backbone", _ALLOWED, name, "No such file exists.")
-        network, scaling = _from_model(load_model(path))
+        network, scaling = _from_model(model := load_model(path))
         if scaling is None and input_scale is None and input_offset is None:
             warnings.warn(
                 f"'{path}' does not say how to scale pixels, so it gets them from 0 to 1. If it "
@@ -140,7 +146,10 @@ def load_backbone(
         scale = 1 if input_scale is None else 255 * positive_number("input_scale", input_scale)
         offset = number("input_offset", input_offset or 0, -math.inf)
         scaling = scale * np.eye(channels), np.full(channels, offset)
-    return Backbone(network, *scaling)
+    is_cut = model is not None and any(
+        x.name == MIDDLE_FEATURES for x in inner_network(model).layers
+    )
+    return Backbone(network, *scaling, ends_in_the_middle=is_cut)
 
 
 def inner_network(model: keras.Model) -> keras.Model:

@@ -62,7 +62,32 @@ def test_the_int8_file_finds_the_stains(folder, tmp_path, capsys):
     assert (found["auc"], found["detection_rate"]) == (1, 1)
     assert found["false_alarm_rate"] < 0.15
 
+    results = json.loads((tmp_path / "run/results.json").read_text())
+    file, held_out = kc.export.TFLiteModel("run/model.tflite"), data_of("--data", folder).x_val
+    assert file.threshold == results["tflite_threshold"]
+    assert file.threshold == pytest.approx(file.predict(held_out[:]).max(), rel=1e-4)
+
     assert command("predict", "run", "parts/not ok", "--heat-maps", "maps", "--format", "json") == 0
     assert all(each["anomaly"] for each in json.loads(capsys.readouterr().out))
     assert len(list((tmp_path / "maps").glob("*.png"))) == 10
     assert command("export", "run", "again.tflite", "--data", folder, "--quantization", "int8") == 0
+
+
+@pytest.mark.release
+def test_a_run_remembers_its_network_and_what_is_normal(tmp_path, capsys):
+    (tmp_path / "parts/OK").rename(tmp_path / "parts/A")
+    flags = ["--data", "parts", "--epochs", 1]
+    assert train(*flags, *FLAGS, "--normal", "A", "--false-alarm-rate", 0.2, "--out", "one") == 0
+    assert train(*flags, "--from", "one", "--out", "two") == 0
+    one, two = (json.loads((tmp_path / x / "results.json").read_text()) for x in ("one", "two"))
+    assert (two["weights"], two["false_alarm_rate"]) == (one["weights"], 0.2)
+
+    capsys.readouterr()
+    assert command("evaluate", "two", "--data", "parts") == 0
+    assert "on the 40 test images" in capsys.readouterr().out
+    (tmp_path / "parts/A").rename(tmp_path / "A")
+    with pytest.warns(UserWarning, match="all count as defects"):
+        assert command("evaluate", "two", "--data", "parts", "--split", "all") == 0
+    assert "Detection rate" in capsys.readouterr().out
+    with pytest.warns(UserWarning, match="count as normal"):
+        assert command("evaluate", "two", "--data", "A", "--split", "all") == 0

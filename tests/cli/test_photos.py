@@ -187,11 +187,14 @@ def test_from_a_run_for_more_epochs_and_for_other_classes(printed, tmp_path):
     assert results("more")["data_checksum"] == results("first")["data_checksum"]
     assert_close(weights("more")[0], weights("first")[0], atol=1e-6)
 
-    (tmp_path / "photos/red").rename(tmp_path / "red")
+    (tmp_path / "photos/blue").rename(tmp_path / "photos/violet")
     with pytest.warns(UserWarning, match="training images differ|near chance"):
         assert "learned anew" in printed("train", "--data", "photos", *still, "--out", "two")
-    assert results("two")["class_names"] == ["blue", "green"]
+    assert results("two")["class_names"] == ["green", "red", "violet"]
     assert_close(weights("two")[0], weights("first")[0], atol=1e-6)
+    new, old = (weights(each)[-1] for each in ("two", "first"))
+    assert_close(new[:, :2], old[:, 1:], atol=1e-6)
+    assert all(np.abs(new[:, 2] - old[:, each]).max() > 1e-3 for each in range(3))
     refused = printed("train", "--data", "photos", *still, "--image-size", 20, status=1)
     assert "--image-size must be left out with --from" in refused
     assert "another folder" in printed("train", *still, "--out", "first", status=1)
@@ -209,6 +212,7 @@ def test_several_labels_from_a_table_to_predictions(printed, tmp_path, rng):
     data = ["--data", "mixed", "--labels", "tags.csv"]
     assert train(*data, "--epochs", 15, "--no-augment", "--out", "run") == 0
     assert results("run")["tflite_f1"] > 0.95
+    assert results("run")["history"]["val_accuracy"][-1] > 0.6
     rows = json.loads(printed("predict", "run/model.tflite", "mixed/0.png", "--format", "json"))
     assert sorted(rows[0]["classes"]) == np.array(COLOURS)[present[0] > 0].tolist()
     found = json.loads(printed("evaluate", "run/model.tflite", *data, "--format", "json"))

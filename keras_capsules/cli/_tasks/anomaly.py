@@ -3,6 +3,7 @@
 import argparse
 import math
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,9 +14,11 @@ import numpy as np
 
 from keras_capsules import anomaly, plots
 from keras_capsules._common.types import Array, Tensor
+from keras_capsules.anomaly._scorer import threshold_above
 from keras_capsules.cli._data import calibration_sample
 from keras_capsules.cli._page import Markup, picture, section
 from keras_capsules.cli._report import class_table, mistakes_section
+from keras_capsules.cli._saved import all_scores, results_beside
 from keras_capsules.cli._task import Run, Scored, Settings, Task, share
 from keras_capsules.cli._tasks import classification
 from keras_capsules.datasets import Dataset, load_images
@@ -25,6 +28,8 @@ from keras_capsules.datasets._images.image_files import chosen_rows
 from keras_capsules.datasets._images.pixels import Format
 from keras_capsules.datasets._images.source import Labelled, Source, divided_by_groups
 from keras_capsules.datasets._walk import entries, subfolders
+from keras_capsules.export import TFLiteModel
+from keras_capsules.export._description import store_threshold
 from keras_capsules.plots._drawing import new_figure
 
 NORMAL = "normal"
@@ -32,6 +37,8 @@ FALSE_ALARM_RATE = 0.05
 
 _NORMAL_WORDS = {"good", "normal", "ok", "free", "pass"}
 _NEGATIONS = {"not", "no", "non"}
+# Several normal classes become one, whose name joins theirs.
+_OR = " or "
 _TEST_SHARE = 0.2
 _EXAMPLES = 4
 _MARKED_EVERY, _MARKS = 20, 6
@@ -48,13 +55,21 @@ def read_unlabelled(arguments: argparse.Namespace, form: Format) -> Source | Non
 
 
 def _read(arguments: argparse.Namespace, form: Format) -> Source:
+    is_training = arguments.command == "train"
     if unlabelled := read_unlabelled(arguments, form):
+        if not is_training:
+            warnings.warn(
+                f"'{unlabelled.origin}' has no class folders, so all its images count as normal. "
+                "To test on defects, pass the folder above theirs.",
+                stacklevel=1,
+            )
         return unlabelled
     source = classification.read(arguments, form)
     if source.is_multi_label:
         raise ValueError("--task anomaly needs one label for each image, such as good or scratch.")
-    normal = _normal_classes(source, arguments.normal)
-    names = (" or ".join(normal), *(each for each in source.class_names if each not in normal))
+    normal = _normal_classes(source, arguments.normal) if is_training else _known(source, arguments)
+    others = (each for each in source.class_names if each not in normal)
+    names = (_OR.join(normal) or NORMAL, *others)
     numbers = np.array([0 if x in normal else names.index(x) for x in source.class_names], "int32")
     splits = {split: (x, numbers[y]) for split, (x, y) in source.splits.items()}
     return replace(source, class_names=names, splits=splits)
@@ -62,18 +77,32 @@ def _read(arguments: argparse.Namespace, form: Format) -> Source:
 
 def _normal_classes(source: Source, given: list[str] | None) -> list[str]:
     names = source.class_names
-
-    def is_called_normal(name: str) -> bool:
-        words = set(re.findall("[a-z]+", name.lower()))
-        return bool(words & _NORMAL_WORDS and not words & _NEGATIONS)
-
-    found = given or [each for each in names if len(names) == 1 or is_called_normal(each)]
+    found = given or [each for each in names if len(names) == 1 or _is_called_normal(each)]
     if not set(found) <= set(names) or (not given and len(found) != 1):
         raise ValueError(
             f"--normal must name the classes of '{source.origin}' that have no defect, among "
             f"{list(names[:20])}. Received: {given or 'none'}. The others serve for testing only."
         )
     return found
+
+
+def _known(source: Source, arguments: argparse.Namespace) -> list[str]:
+    """Returns the normal classes for a trained model, whose data may hold defects alone."""
+    first, *_ = results_beside(arguments.model).get("class_names") or [""]
+    given = arguments.normal or [x for x in source.class_names if x in (first, *first.split(_OR))]
+    if given or any(map(_is_called_normal, source.class_names)):
+        return _normal_classes(source, given)
+    warnings.warn(
+        f"No class of '{source.origin}' is known to be normal, so all count as defects. "
+        "Otherwise pass --normal.",
+        stacklevel=1,
+    )
+    return []
+
+
+def _is_called_normal(name: str) -> bool:
+    words = set(re.findall("[a-z]+", name.lower()))
+    return bool(words & _NORMAL_WORDS and not words & _NEGATIONS)
 
 
 def _split(source: Source, settings: Settings) -> Dataset:
@@ -123,6 +152,14 @@ def _calibrate(scorer: keras.Model, data: Dataset, settings: Settings) -> None:
     rate = settings.get("false_alarm_rate", FALSE_ALARM_RATE)
     scorer.fit_usual_errors(data.x_train[calibration_sample(len(data.x_train))])
     scorer.fit_threshold(data.x_val, false_alarm_rate=rate)
+
+
+def _calibrate_file(path: Path, data: Dataset, settings: Settings) -> None:
+    """Rounding moves the scores by a few percent, which would change the rate of false alarms."""
+    scores = all_scores(TFLiteModel(path).predict, data.x_val)
+    threshold = threshold_above(scores, settings.get("false_alarm_rate", FALSE_ALARM_RATE))
+    # Many scores share one level, which must stay below the threshold however a device rounds.
+    store_threshold(path, threshold * (1 + 1e-5))
 
 
 def with_blemishes(images: Array) -> Array:
@@ -216,5 +253,6 @@ ANOMALY = Task(
     _class_rows,
     _report,
     _calibrate,
+    _calibrate_file,
     with_blemishes,
 )

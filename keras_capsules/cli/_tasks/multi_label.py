@@ -14,6 +14,7 @@ from keras_capsules.cli._report import class_table, mistakes_section
 from keras_capsules.cli._task import Run, Scored, Settings, Task
 from keras_capsules.cli._tasks import classification
 from keras_capsules.datasets import Dataset
+from keras_capsules.metrics import AllRightAccuracy
 
 # Halfway between the margins of the loss.
 _THRESHOLD = 0.5
@@ -32,7 +33,7 @@ def _build(data: Dataset, settings: Settings, options: Mapping[str, Any]) -> ker
 
 def _compiled(model: keras.Model, optimizer: keras.Optimizer) -> keras.Model:
     model = classification.with_scores(model)
-    model.compile(optimizer, metrics=[keras.metrics.BinaryAccuracy(threshold=_THRESHOLD)])
+    model.compile(optimizer, metrics=[AllRightAccuracy(name="accuracy")])
     return model
 
 

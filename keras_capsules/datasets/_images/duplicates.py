@@ -19,13 +19,15 @@ _NEIGHBOURS = 10
 # next value serves.
 _CORRELATIONS = (0.97, 0.995, 0.9999)
 _MIN_FRAMES = 3
+# One group may be this share of the images, although a smaller one was asked for.
+_LARGEST_SPLIT = 0.25
 
 
 def rows_to_set_aside(x: Any, rows: Array, share: float, seed: int) -> Array:
     """Chooses whole groups among `rows`, until they come nearest to `share` of them."""
     if not (wanted := min(round(share * len(rows)), len(rows) - 1)):
         return rows[:0]
-    groups = _groups(chosen_rows(x, rows))
+    groups = _groups(chosen_rows(x, rows), max(2 * wanted, _LARGEST_SPLIT * len(rows)))
     sizes, chosen = np.bincount(groups), []
     order = np.random.default_rng(seed).permutation(len(sizes))
     for group in order:
@@ -35,8 +37,8 @@ def rows_to_set_aside(x: Any, rows: Array, share: float, seed: int) -> Array:
     return np.asarray(rows[np.isin(groups, chosen or [order[sizes[order].argmin()]])])
 
 
-def _groups(x: Any) -> Array:
-    """Numbers the groups. None holds more than half the images, or no split could be made."""
+def _groups(x: Any, most_aside: float) -> Array:
+    """Numbers the groups, as coarsely as still allows a split. Whole days of photos do not."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
     from sklearn.neighbors import NearestNeighbors
@@ -51,7 +53,8 @@ def _groups(x: Any) -> Array:
             pairs = np.concatenate([np.stack([images, neighbours[images, ranks]], 1), series])
             links = coo_array((np.ones(len(pairs)), tuple(pairs.T)), (len(x), len(x)))
             groups = connected_components(links, directed=False)[1]
-            if np.bincount(groups).max() <= len(x) / 2:
+            sizes = np.bincount(groups)
+            if sizes.max() <= len(x) / 2 and sizes.min() <= most_aside:
                 return np.asarray(groups)
     return np.arange(len(x))
 

@@ -68,7 +68,7 @@ def _label_columns(table: Table) -> list[int]:
             f"In '{table.path}', {listed(table.headings, empty)} has no labels. Fill it in, or "
             f"choose another column with {spelled('label_columns')}."
         )
-    if len(others) == 1 or _is_one_for_each_class(table, others):
+    if len(others) == 1 or (not worded and _is_one_for_each_class(table, others)):
         return others
     # Columns such as "Label 1" and "Label 2" belong together.
     is_distinct = len({table.headings[at].lower() for at in worded}) == len(worded)
@@ -114,9 +114,18 @@ def _labels_in(table: Table, column: int) -> list[list[str]]:
         x for each in {frozenset(map(comparable, x)) for x in pieces.values()} for x in each
     )
     # In "tench, Tinca tinca" the comma is part of one name, since neither half occurs elsewhere.
-    if max(uses.values(), default=0) > 1 or any(re.search(r"[|\[]", each) for each in pieces):
+    alone, recurs = set(map(comparable, pieces)), max(uses.values(), default=0) > 1
+    is_marked = any(re.search(r"[|\[]", each) for each in pieces)
+    if recurs and not is_marked:
+        is_decimal = all(re.fullmatch(r"(\d+(,\d+)?)?", each) for each in pieces)
+        # Likewise in "rose, red" and "tulip, red", where no half is ever a label by itself.
+        is_name = not any(comparable(x) in alone for y in pieces.values() if len(y) > 1 for x in y)
+        rows = [row for row, cell in zip(table.rows, cells, strict=True) if "," in cell]
+        if rows and (is_decimal or is_name):
+            fix = "Write cat|dog for several, or leave the comma out of a name, as in 1.5."
+            raise error_at(table.path, rows, column, "could hold one label or several", fix)
+    if recurs or is_marked:
         return [pieces[each] for each in cells]
-    alone = set(map(comparable, pieces))
     lists = {x for x in pieces if " " in x and alone.issuperset(comparable(x).split())}
     if lists:
         rows = [row for row in table.rows if row.cells[column] in lists]

@@ -55,3 +55,12 @@ def test_a_fixed_camera_still_gives_a_split(tmp_path, rng):
     np.savez(tmp_path / "line.npz", x=x.astype("uint8"), y=np.arange(40) % 2)
     data = kc.datasets.load(tmp_path / "line.npz", validation_split=0.25, group_duplicates=True)
     assert (len(data.x_train), len(data.x_val)) == (24, 8)
+
+
+def test_photos_numbered_by_day_are_no_clip(tmp_path, rng):
+    for label, day, number in np.ndindex(2, 3, 20):
+        (tmp_path / str(label)).mkdir(exist_ok=True)
+        image = Image.fromarray(rng.integers(256, size=(16, 16), dtype="uint8"))
+        image.save(tmp_path / f"{label}/2024050{day}_{number:03}.png")
+    data = kc.datasets.load(tmp_path, validation_split=0.1, group_duplicates=True)
+    assert len(data.x_val) == 10

@@ -73,6 +73,11 @@ def test_several_labels(load, both):
     assert [found[name] for name, _ in ROWS[:3]] == [["cat", "dog"], [], ["épi"]]
 
 
+def test_a_column_of_ticks_beside_labels_of_0_and_1_is_no_class(load):
+    rows = [(name, at % 2, at // 6) for at, (name, _) in enumerate(ROWS)]
+    assert load(text("file,label,checked", "{},{},{}", rows)) == {x: str(y) for x, y, _ in rows}
+
+
 def test_a_comma_inside_one_name_does_not_split_it(load):
     assert load(text().replace("dog", '"tench, Tinca tinca"'))["00001.png"] == "tench, Tinca tinca"
 
@@ -88,10 +93,12 @@ def test_a_comma_inside_one_name_does_not_split_it(load):
         (text().replace("00001.png,dog", "00001.png,dog cat"), "one label or several.*row 3"),
         (text("file,label,split", "{},{},train") + "00000.png,cat,test", "row 2 .* row 14"),
         (text("file,width,label", "{},32,"), "'label' has no labels"),
+        (text("file;label", "{};{}, red"), "one label or several: row 2"),
+        (text("file;label", "{};{}", [("0", "0,5"), ("1", "1,5"), ("2", "1")]), "several: row 2"),
         ("a,b\ngone.jpg,cat\n", "No row does"),
         (b"PK\x03\x04\x00\x00\xff\xfe\x81", "Save it as CSV"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_faults_are_named_with_their_rows(load, content, message):
     with pytest.raises(ValueError, match=message):
