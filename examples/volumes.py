@@ -5,7 +5,11 @@ python examples/volumes.py
 
 import argparse
 import json
+import os
 from pathlib import Path
+
+# Without oneDNN, TensorFlow's gradient of a 3D convolution is a hundred times slower on a CPU.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 import keras
 import numpy as np

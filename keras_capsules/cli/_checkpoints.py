@@ -104,5 +104,5 @@ class Checkpoints(Backup):
 def _costs(history: History) -> Array:
     """Prefers accuracy to the loss, which rises with a model's confidence while it still gains."""
     if "val_accuracy" in history:
-        return np.clip(1 - np.array(history["val_accuracy"]), 0, 1)
+        return np.asarray(np.subtract(1, history["val_accuracy"]).clip(0, 1))
     return np.asarray(np.nan_to_num(history["val_loss"], nan=np.inf))

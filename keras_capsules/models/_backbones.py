@@ -149,7 +149,8 @@ def load_backbone(
     is_cut = model is not None and any(
         x.name == MIDDLE_FEATURES for x in inner_network(model).layers
     )
-    return Backbone(network, *scaling, ends_in_the_middle=is_cut)
+    matrix, offsets = scaling
+    return Backbone(network, matrix, offsets, ends_in_the_middle=is_cut)
 
 
 def inner_network(model: keras.Model) -> keras.Model:

@@ -42,7 +42,7 @@ def quantized(
     )
     observed = measure(graph, samples, observed)
     clipped, means = clipped_ranges_and_means(graph, samples, observed, integer_type, stays_float)
-    observed |= clipped
+    observed.update(clipped.items())
     widen_mask_ranges(graph, observed)
     if not integer_type.is_16_bit:
         # LiteRT cannot run what these two write, so they add their tensors' ranges themselves.
