@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_capsules import distribute
 from keras_capsules._common.types import Array, Strategy
+from keras_capsules.cli._saved import on_batch
 from keras_capsules.datasets._images.image_files import chosen_rows, without_antialiasing
 from keras_capsules.datasets._pipeline.disk_array import DiskArray
 from keras_capsules.models._backbones import BACKBONE, NORMALIZATION, inner_network
@@ -41,7 +42,7 @@ def stored_features(
     def batches() -> Iterator[Array]:
         done, noted = 0, time.perf_counter()
         for batch in (x[at : at + step] for x in parts for at in range(0, len(x), step)):
-            yield frozen.predict_on_batch(batch)
+            yield on_batch(frozen.predict_on_batch, batch)
             done += len(batch)
             if time.perf_counter() - noted > _SECONDS_BETWEEN_NOTES:
                 print(f"{done:,} of {len(images):,} images", flush=True)

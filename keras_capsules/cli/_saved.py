@@ -101,8 +101,13 @@ def all_scores(predict: Callable[[Array], Any], images: Any) -> Array:
     """Reads and predicts a batch at a time."""
     fitting = _MAX_PIXELS_AT_ONCE // math.prod(images.shape[1:3])
     step = min(max(fitting, 1), _MAX_IMAGES_AT_ONCE)
-    batches = [predict(images[start : start + step]) for start in range(0, len(images), step)]
+    batches = [on_batch(predict, images[at : at + step]) for at in range(0, len(images), step)]
     return np.concatenate(batches).astype("float32")
+
+
+def on_batch(predict: Callable[[Array], Any], images: Array) -> Any:
+    """Runs a lone image twice. On AVX2, oneDNN convolves a batch of one 300 times more slowly."""
+    return predict(images) if len(images) > 1 else predict(images.repeat(2, 0))[:1]
 
 
 def image_format(model: Any) -> Format:

@@ -110,7 +110,8 @@ def heat_maps(
         raise invalid("scorer", "an `anomaly.Scorer` with method='heat_map'", scorer)
     images = first_images(x, count, scorer)
     names = [""] * len(images) if titles is None else class_labels(titles, len(x))
-    errors = scorer.heat_map(images)
+    # A lone image runs twice, as in `_gradient_map`.
+    errors = scorer.heat_map(images.repeat(1 + (len(images) == 1), 0))[: len(images)]
     scores = np.sqrt(np.mean(errors**2, (1, 2)))
     threshold = scorer.threshold or np.median(scores)
     maps = resized(errors[..., None], images.shape[1:3])[..., 0] / max(threshold, 1e-30) / 2 - 0.5
@@ -132,7 +133,8 @@ def _gradient_map(model: keras.Model, image: Array, classes: int) -> tuple[int, 
         is_scores = not isinstance(outputs, dict) and len(outputs.shape) == 2
         return ops.reshape(outputs if is_scores else activation_of(outputs), (-1, classes))
 
-    found = ops.convert_to_numpy(scores(image[None]))[0]
+    # Two copies, since on AVX2 oneDNN convolves a batch of one 300 times more slowly.
+    found = ops.convert_to_numpy(scores(np.stack([image, image])))[0]
     best = int(found.argmax())
     noise = np.random.default_rng(0).normal(
         0, _NOISE * np.ptp(image), (_NOISY_COPIES, *image.shape)

@@ -13,6 +13,7 @@ from _keras_capsules_flags import build_parser
 from keras_capsules.cli import _advice
 from keras_capsules.cli._checkpoints import Checkpoints
 from keras_capsules.cli._plan import make_plan
+from keras_capsules.cli._saved import all_scores
 from keras_capsules.cli._task import Scored
 from tests.cli.commands import command, train
 from tests.conformance.table import small_backbone
@@ -220,3 +221,14 @@ def test_several_labels_from_a_table_to_predictions(printed, tmp_path, rng):
 
     (tmp_path / "tags.csv").write_text("\n".join([*lines, "0.png;purple"]))
     assert "row 202" in printed("evaluate", "run", *data, status=1)
+
+
+@pytest.mark.parametrize("count", [1, 129])
+def test_no_model_is_run_on_a_batch_of_one(count, rng):
+    images = rng.random((count, 2, 2, 1), "float32")
+
+    def predict(batch):
+        assert len(batch) > 1
+        return batch[:, 0, 0]
+
+    assert_close(all_scores(predict, images), images[:, 0, 0], atol=0)
