@@ -1,7 +1,9 @@
 """The examples, the deployment kit and the benchmarks run."""
 
+import itertools
 import json
 import re
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -16,9 +18,13 @@ from benchmarks.baselines import (
     TiledBaseline,
 )
 from benchmarks.measure import Job, Measurement, _new_inputs, measure, new_layer
+from benchmarks.photo_sets import tiles
 from benchmarks.stacked_steps import hat_warp
 from benchmarks.table import print_table
 from keras_capsules.layers._stacked.warp import pixel_positions, warp
+from tests.cli.commands import train
+from tests.conformance.table import small_backbone
+from tests.datasets.images.samples import write_classes
 from tests.support import (
     ROOT,
     assert_close,
@@ -91,6 +97,32 @@ def test_export_benchmark(tmp_path):
     assert re.search(r"\| compact \| \d+ · 100.0% · ", table)
     assert "compact, float32: 0 ops" in table
     assert "compact, int8: 2 ops outside XNNPACK ['SOFTMAX']" in table
+
+
+@pytest.mark.release
+@needs_tensorflow
+@pytest.mark.filterwarnings("ignore::keras_capsules.export.ExportWarning")
+@pytest.mark.parametrize(
+    ("task", "expected"), [("classification", "features: 100.00%"), ("anomaly", "AUC 1.000")]
+)
+def test_photo_baselines(task, expected, tmp_path, rng):
+    images = rng.integers(60, size=(300, 16, 16, 3), dtype="uint8")
+    images[1::2, ..., 0] += 150
+    data = ["--data", write_classes(tmp_path / "data", images, ["good", "red"])]
+    small_backbone().save(tmp_path / "backbone.keras")
+    flags = ["--backbone", tmp_path / "backbone.keras", "--input-scale", 1 / 255, "--task", task]
+    assert train(*data, *flags, "--image-size", 16, "--epochs", 20, "--out", tmp_path / "run") == 0
+    assert (
+        expected in run_python("-m", "benchmarks.photo_baselines", tmp_path / "run", *data).stdout
+    )
+
+
+def test_the_exposures_of_a_tile_stay_on_one_side(tmp_path):
+    for kind, tile, exposure in itertools.product(["Free", "Crack"], range(20), range(1, 7)):
+        (tmp_path / f"MT_{kind}/Imgs").mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"MT_{kind}/Imgs/exp{exposure}_num_{100 * tile + exposure}.jpg").touch()
+    places = {(to, int(file.stem.split("_")[-1]) // 100) for file, to in tiles(tmp_path)}
+    assert Counter(to for to, _ in places) == {"train/Free": 12, "test/Free": 5, "test/Crack": 13}
 
 
 @pytest.mark.release
