@@ -4,7 +4,8 @@ python -m benchmarks.photo_baselines runs/flowers --data flower_photos
 
 It takes the flags of `keras-capsules evaluate`. A classifier's int8 file is tested on images that
 are resized without antialiasing, and on a backbone a linear probe reads the same features. For
-anomalies, nearest neighbours read them.
+anomalies, nearest neighbours read them. With `--split all`, only the file is tested, on other
+photos of the same classes.
 """
 
 import sys
@@ -59,10 +60,10 @@ def nearest_neighbours(model: keras.Model, data: kc.datasets.Dataset) -> dict[st
     }
 
 
-def plain_bilinear(run: Path, data: kc.datasets.Dataset) -> float:
+def print_both_filters(run: Path, images: Array, labels: Array) -> None:
     file = kc.export.TFLiteModel(run / "model.tflite", num_threads=2)
-    answers = all_scores(file.predict, without_antialiasing(data.x_test)).argmax(-1)
-    return float(np.mean(answers == data.y_test))
+    for name, x in {"antialiased": images, "plain bilinear": without_antialiasing(images)}.items():
+        print(f"int8 file, {name}: {np.mean(all_scores(file.predict, x).argmax(-1) == labels):.2%}")
 
 
 def main() -> None:
@@ -71,13 +72,17 @@ def main() -> None:
     results = results_beside(saved.path)
     task = TASKS[results.get("task", "classification")]
     arguments.model = saved.path
-    data = task.split(task.read(arguments, saved.format), results)
+    source = task.read(arguments, saved.format)
+    if arguments.split == "all":
+        for images, labels in source.splits.values():
+            print_both_filters(saved.path.parent, images, labels)
+        return
+    data = task.split(source, results)
     if saved.is_scorer:
         for name, auc in nearest_neighbours(saved.model, data).items():
             print(f"Nearest neighbours, {name} of the positions: AUC {auc:.3f}")
         return
-    print(f"int8 file, resized as in training: {results['tflite_accuracy']:.2%}")
-    print(f"int8 file, plain bilinear: {plain_bilinear(saved.path.parent, data):.2%}")
+    print_both_filters(saved.path.parent, data.x_test, data.y_test)
     if "backbone" in results:
         print(f"Linear probe of this run's features: {linear_probe(saved.model, data):.2%}")
 

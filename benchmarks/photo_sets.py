@@ -1,25 +1,26 @@
 """Copies public photos into the folders that the results on photos were measured with.
 
 python -m benchmarks.photo_sets flowers600 PATH/TO/flower_photos flowers600
+python -m benchmarks.photo_sets flowers1000 PATH/TO/flower_photos flowers1000  # none of the 600
 python -m benchmarks.photo_sets tiles PATH/TO/Magnetic-tile-defect-datasets. tiles
 """
 
 import argparse
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-PHOTOS_IN_A_CLASS = 120
 # The shares of the good tiles at which the next part starts, and likewise of those with a defect.
 TUNING_START, TEST_START, DEFECT_TEST_START = 0.6, 0.75, 1 / 3
 
 
-def flowers600(source: Path) -> Iterator[tuple[Path, str]]:
+def flowers(source: Path, places: slice) -> Iterator[tuple[Path, str]]:
     for folder in sorted(filter(Path.is_dir, source.iterdir())):
         files = sorted(folder.iterdir())
-        for row in np.random.default_rng(0).permutation(len(files))[:PHOTOS_IN_A_CLASS]:
+        for row in np.random.default_rng(0).permutation(len(files))[places]:
             yield files[row], folder.name
 
 
@@ -42,7 +43,11 @@ def tiles(source: Path) -> Iterator[tuple[Path, str]]:
 
 
 def main() -> None:
-    sets = {each.__name__: each for each in (flowers600, tiles)}
+    sets: dict[str, Callable[[Path], Iterator[tuple[Path, str]]]] = {
+        "flowers600": partial(flowers, places=slice(120)),
+        "flowers1000": partial(flowers, places=slice(120, 320)),
+        "tiles": tiles,
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("name", choices=sets)
     parser.add_argument("source", type=Path)

@@ -41,6 +41,9 @@ def capsule_sections(run: Run, examples: list[int], mistakes: Array) -> Iterator
     salient = plots.saliency(model, data.x_test[shown], count=len(shown), labels=labels)
     yield section("Saliency", caption, picture(salient, "Saliency"))
 
+    if "backbone" in run.results:
+        # Its capsules have no position, and its images are too large to redraw.
+        return
     images = data.x_test[examples[:_EXAMPLES]]
     caption = (
         "The most active classes, with their scores, and which parts of the image were routed to "
