@@ -93,7 +93,8 @@ def test_every_offered_model_trains(folder, name, monkeypatch):
     narrow = _recipe.Recipe(1e-3, {"filters": 16, "cell_capsules": 4}, decoder=True)
     monkeypatch.setitem(_recipe.RECIPES["quick"], "deepcaps", narrow)
     epochs = 40 if name == "deepcaps" else 8
-    assert train("--data", folder, "--model", name, "--epochs", epochs, "--out", "out") == 0
+    flags = ["--model", name, "--epochs", epochs, *["--image-size", 18] * (name == "group_capsnet")]
+    assert train("--data", folder, *flags, "--out", "out") == 0
     results = json.loads((folder.parent / "out" / "results.json").read_text())
     assert (results["model"], results["data"], results["tflite_accuracy"]) == (name, "halves", 1)
     assert len(results["history"]["loss"]) == epochs
