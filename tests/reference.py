@@ -17,6 +17,11 @@ def votes(children, kernel):
     )
 
 
+def unit(vectors):
+    """The library's tiny constant keeps the slope at a zero vote finite."""
+    return vectors / np.sqrt(np.sum(vectors**2, -1, keepdims=True) + 1e-7)
+
+
 def dynamic_routing(votes, iterations, *, bias=None, leaky=False):
     """One sample's poses, and the couplings of the last pass."""
     children, parents, dim = votes.shape
@@ -61,7 +66,7 @@ def self_attention_routing(votes, *, prior=0, bias=None):
     return poses, couplings
 
 
-def deepcaps_routing(votes, iterations, *, bias=0, leaky=False):
+def deepcaps_routing(votes, iterations, *, bias=0, leaky=False, agreement="dot"):
     """One sample's poses and couplings, from (positions, children, parents, dim) votes."""
     positions, children, parents, dim = votes.shape
     logits, couplings = np.zeros((2, positions, children, parents))
@@ -71,8 +76,11 @@ def deepcaps_routing(votes, iterations, *, bias=0, leaky=False):
         for i in range(children):
             couplings[:, i] = np.exp(logits[:, i]) / (leaky + np.exp(logits[:, i]).sum())
         for p, j in np.ndindex(positions, parents):
-            poses[p, j] = squash(couplings[p, :, j] @ votes[p, :, j] + bias[j])
-            logits[p, :, j] += votes[p, :, j] @ poses[p, j]
+            poses[p, j] = squash(total := couplings[p, :, j] @ votes[p, :, j] + bias[j])
+            if agreement == "cosine":
+                logits[p, :, j] += unit(votes[p, :, j]) @ unit(total)
+            else:
+                logits[p, :, j] += votes[p, :, j] @ poses[p, j]
     return poses, couplings
 
 
@@ -105,11 +113,26 @@ def window_taps(grid, layer):
     return tuple(outputs), taps
 
 
-def conv_votes(capsules, layer):
+def transposed_taps(grid, layer):
+    """As `window_taps`: each input is spread over the kernel's taps."""
+    spans = (np.subtract(layer.kernel_size, 1)) * layer.dilation_rate + 1
+    surplus, is_same = spans - layer.strides, layer.padding == "same"
+    outputs = np.multiply(grid, layer.strides) + (0 if is_same else surplus)
+    taps = []
+    for source in np.ndindex(*grid):
+        for offset in np.ndindex(*layer.kernel_size):
+            position = np.multiply(source, layer.strides) + np.multiply(offset, layer.dilation_rate)
+            position -= surplus // 2 if is_same else 0
+            if np.all((position >= 0) & (position < outputs)):
+                taps.append((tuple(position), offset, source))
+    return tuple(outputs), taps
+
+
+def conv_votes(capsules, layer, *, transposed=False):
     """One sample's votes, (*output_grid, children, parents, dim)."""
     *grid, children, _ = capsules.shape
     kernel = layer.kernel.numpy()
-    outputs, taps = window_taps(grid, layer)
+    outputs, taps = (transposed_taps if transposed else window_taps)(grid, layer)
     result = np.zeros((*outputs, children, layer.num_capsules, layer.capsule_dim))
     for position, offset, source in taps:
         result[position] += votes(capsules[source], kernel[offset])

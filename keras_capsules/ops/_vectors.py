@@ -124,12 +124,17 @@ def safe_to_square(poses: Tensor) -> Tensor:
     return ops.clip(poses, -(2.0**30), 2.0**30)
 
 
+def directions(x: Tensor) -> Tensor:
+    """Returns unit vectors along the last axis. A zero vector stays zero."""
+    return _direction(x, -1)
+
+
 def split_vectors(x: Tensor) -> tuple[Tensor, Tensor]:
     """Returns directions and lengths. Unlike `length`, a zero vector's is exactly zero."""
-    directions = _direction(x, -1)
+    units = directions(x)
     if current_form().file == "int8":
-        return directions, ops.sqrt(ops.sum(x * x, -1))
-    return directions, ops.sum(x * directions, -1)
+        return units, ops.sqrt(ops.sum(x * x, -1))
+    return units, ops.sum(x * units, -1)
 
 
 def _squash(x: Tensor, axis: int) -> Tensor:

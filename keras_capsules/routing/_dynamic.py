@@ -4,10 +4,11 @@ from typing import Any
 
 from keras import ops
 
-from keras_capsules._common.arguments import boolean, positive_int
+from keras_capsules._common.arguments import boolean, one_of, positive_int
 from keras_capsules._common.saving import constructor_config, saveable
 from keras_capsules._common.types import Config
 from keras_capsules.ops import length, squash
+from keras_capsules.ops._vectors import directions
 from keras_capsules.routing._routing import Routing, RoutingResult
 from keras_capsules.routing._votes.base import Votes
 
@@ -27,6 +28,8 @@ class DynamicRouting(Routing):
         leaky: Let a child also choose "none of these", whose logit stays zero.
         stop_gradient: Treat the couplings as constants in the backward pass, which
             is faster. Outputs do not change. The paper does not do this.
+        agreement: `"dot"`, or `"cosine"`, which adds cos(U_ij, v_j) to the logits in place of
+            the dot product. Long votes then have no more say in the couplings than short ones.
 
     Example:
         >>> routing = kc.routing.DynamicRouting(2, leaky=True)
@@ -34,7 +37,8 @@ class DynamicRouting(Routing):
         2
 
     Reference:
-        Sabour, Frosst and Hinton, "Dynamic Routing Between Capsules", 2017.
+        Sabour, Frosst and Hinton, "Dynamic Routing Between Capsules", 2017. The cosine is from
+        Nguyen, Hua and Le, "3D-UCaps", 2021.
     """
 
     def __init__(
@@ -43,24 +47,29 @@ class DynamicRouting(Routing):
         *,
         leaky: bool = False,
         stop_gradient: bool = False,
+        agreement: str = "dot",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.iterations = positive_int("iterations", iterations)
         self.leaky = boolean("leaky", leaky)
         self.stop_gradient = boolean("stop_gradient", stop_gradient)
+        self.agreement = one_of("agreement", agreement, ("dot", "cosine"))
 
     def route(self, votes: Votes, training: bool = False) -> RoutingResult:
+        is_cosine = self.agreement == "cosine"
+        agreement = votes.direction_agreement if is_cosine else votes.agreement
         couplings = votes.normalize(0, leaky=self.leaky)
-        poses = squash(votes.weighted_sum(couplings))
-        # Agreement is linear in the pose, so a sum of poses can replace a larger sum of logits.
-        summed_poses = poses
+        sums, summed_poses = votes.weighted_sum(couplings), None
         for _ in range(self.iterations - 1):
-            couplings = votes.normalize(votes.agreement(summed_poses), leaky=self.leaky)
+            poses = directions(sums) if is_cosine else squash(sums)
+            # Agreement is linear in the pose, so a sum of poses can replace a larger sum of logits.
+            summed_poses = poses if summed_poses is None else summed_poses + poses
+            couplings = votes.normalize(agreement(summed_poses), leaky=self.leaky)
             if self.stop_gradient:
                 couplings = ops.stop_gradient(couplings)
-            poses = squash(votes.weighted_sum(couplings))
-            summed_poses = summed_poses + poses
+            sums = votes.weighted_sum(couplings)
+        poses = squash(sums)
         return RoutingResult(poses, length(poses), couplings)
 
     def get_config(self) -> Config:

@@ -125,3 +125,19 @@ def test_bad_arguments(arguments):
     ((name, value),) = arguments.items()
     with pytest.raises(ValueError, match=f"`{name}` must be .*Received: {name}={value!r}"):
         DynamicRouting(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("agreement", "expected"),
+    [
+        ("dot", [(0.702601, 0.264308), (0.260776, 0.059961)]),
+        ("cosine", [(0.759407, 0.140417), (0.429466, 0.096098)]),
+    ],
+)
+def test_check_values_of_the_segmentation_papers(agreement, expected):
+    x = np.ones((1, 3, 1), "float32")
+    layer = kc.CapsuleLayer(2, 2, routing=DynamicRouting(agreement=agreement), use_bias=True)
+    layer.build(x.shape)
+    layer.set_weights([VOTES[:, :, None], np.full((2, 2), 0.1)])
+    assert_close(layer(x), np.array([expected]))
+    assert_close(layer.route(x).poses, np.array([expected]))

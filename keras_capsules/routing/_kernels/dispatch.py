@@ -108,7 +108,8 @@ def _kernel(routing: Any, geometry: Geometry) -> Any:
     if isinstance(routing, DynamicRouting):
         from keras_capsules.routing._kernels.dynamic import DynamicKernel
 
-        return DynamicKernel(geometry, routing.iterations, routing.leaky, routing.stop_gradient)
+        flags = (routing.leaky, routing.stop_gradient, routing.agreement == "cosine")
+        return DynamicKernel(geometry, routing.iterations, *flags)
     from keras_capsules.routing._kernels.em import EMKernel
 
     schedule = tuple(map(routing._inverse_temperature_at, range(1, routing.iterations + 1)))

@@ -11,7 +11,7 @@ from keras_capsules.routing._kernels.few_rows import FewRowsVotes
 from keras_capsules.routing._kernels.geometry import Geometry
 from keras_capsules.routing._kernels.simd import LANES
 from keras_capsules.routing._kernels.softmax import Scope
-from keras_capsules.routing._kernels.squash import squash, squash_gradient
+from keras_capsules.routing._kernels.squash import inverse_lengths, squash, squash_gradient
 from keras_capsules.routing._kernels.tiles import (
     Rows,
     Sizes,
@@ -37,6 +37,7 @@ class DynamicKernel:
     iterations: int
     leaky: bool
     stop_gradient: bool
+    is_cosine: bool
 
     def shapes(self, operands: Mapping[str, Sizes]) -> tuple[list[Sizes], dict[str, Sizes]]:
         rows = Rows.of(self.geometry, operands["children"])
@@ -47,7 +48,9 @@ class DynamicKernel:
         links: Sizes = (rows.tiles, children, parents, LANES)
         votes = {"votes": (*links[:3], *poses[2:])} if child_dim > _MAX_RECOMPUTED_DIM else {}
         is_own = len(operands["kernel"]) == 4 and self.geometry.softmax_scope == "position"
-        if is_own and 0 < rows.count <= _MAX_FEW_ROWS and children >= _MANY_CHILDREN:
+        if self.is_cosine:
+            votes = {"votes": (*links[:3], *poses[2:]), "inverse_lengths": links}
+        elif is_own and 0 < rows.count <= _MAX_FEW_ROWS and children >= _MANY_CHILDREN:
             links = (rows.count, Rows.plain(children).tiles, parents, LANES)
             votes = {"votes_by_child": (*links[:3], *poses[2:])}
         saved: dict[str, Sizes] = {
@@ -73,13 +76,17 @@ class DynamicKernel:
             step = Sweep.LEAKY_SOFTMAX if self.leaky else Sweep.SOFTMAX
             if n:
                 np.add(summed_poses[n - 1], poses, out=summed_poses[n])
-            if n and scope.rows is not None:
+            if n and self._normalizes_apart(scope):
                 votes.sweep(Sweep.AGREEMENT_ONLY, summed_poses[n], links, links)
+                if self.is_cosine:
+                    links *= saved["inverse_lengths"]
                 scope.softmax(links, zeroed(rows.tiles, parents, LANES), leaky=self.leaky)
-            if not n or scope.rows is not None:
+            if not n or self._normalizes_apart(scope):
                 step = Sweep.SUM_ONLY
             np.add(votes.sweep(step, summed_poses[n], links, links), bias, out=sums[n])
-            squash(sums[n], poses)
+            squash(sums[n], poses, to_unit=self.is_cosine and n < self.iterations - 1)
+            if self.is_cosine and not n:
+                inverse_lengths(saved["votes"], saved["inverse_lengths"])
         return [from_tiles(poses, (rows.count, parents, dim))]
 
     def backward(
@@ -99,14 +106,16 @@ class DynamicKernel:
         d_poses = zeroed(*sums.shape[1:])
         for n in reversed(range(1, passes)):
             step, links = Sweep.SOFTMAX_GRADIENT, d_logits[n - 1]
-            if scope.rows is not None:
+            if self._normalizes_apart(scope):
                 votes.sweep(Sweep.AGREEMENT_ONLY, d_sums[n], links, links)
                 scope.softmax_gradient(
                     couplings[n], links, np.ones_like(links[:, :, :1], order="C")
                 )
+                if self.is_cosine:
+                    links *= saved["inverse_lengths"]
                 step = Sweep.SUM_ONLY
             d_poses += votes.sweep(step, d_sums[n], links, couplings[n])
-            squash_gradient(sums[n - 1], d_poses, d_sums[n - 1])
+            squash_gradient(sums[n - 1], d_poses, d_sums[n - 1], to_unit=self.is_cosine)
 
         d_children, d_kernel = votes.gradients((couplings, d_logits), factors)
         *_, child_dim, dim = operands["kernel"].shape
@@ -115,6 +124,10 @@ class DynamicKernel:
             "kernel": d_kernel[..., :child_dim, :dim],
             **({"bias": d_sums.sum((0, 1)).sum(-1)[:, :dim]} if "bias" in operands else {}),
         }
+
+    def _normalizes_apart(self, scope: Scope) -> bool:
+        """True if the softmax is not the plain one over a child's parents that a sweep has."""
+        return self.is_cosine or scope.rows is not None
 
     def _rows_and_scope(self, operands: Mapping[str, Array]) -> tuple[Rows, Scope]:
         rows = Rows.of(self.geometry, operands["children"].shape)
@@ -129,7 +142,9 @@ def _votes(
     if "votes_by_child" in saved:
         return FewRowsVotes(children, kernel, saved["votes_by_child"], is_filled=is_filled)
     if "votes" in saved:
-        return VectorVotes(children, kernel, saved["votes"], is_filled)
+        return VectorVotes(
+            children, kernel, saved["votes"], is_filled, saved.get("inverse_lengths")
+        )
     if is_shared and children.shape[1] >= _MANY_CHILDREN:
         return SharedVotes(children, kernel)
     return VectorVotes(children, kernel)

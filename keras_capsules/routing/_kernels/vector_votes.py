@@ -61,12 +61,14 @@ class VectorVotes:
         kernel: `(children or 1, parents, child_dim, dim)`.
         stored: Room for all votes, if loading them is faster than computing them in each sweep.
         is_filled: Whether `stored` holds them yet.
+        inverse_lengths: Of the stored votes, if the logits read only their directions.
     """
 
     children: Array
     kernel: Array
     stored: Array | None = None
     is_filled: bool = False
+    inverse_lengths: Array | None = None
 
     def sweep(self, step: Sweep, poses: Array, links: Array, couplings: Array) -> Array:
         """Returns the sums. Only the softmax's gradient reads `couplings`."""
@@ -94,12 +96,15 @@ class VectorVotes:
         d_children, dim = empty(*self.children.shape), poses.shape[3]
         work = self.children.size * poses.shape[2] * dim
         gradients = _gradients(*constants_for(work, child_dim // QUAD, dim // QUAD))
+        by_cosine = (self.stored, self.inverse_lengths)
+        if self.inverse_lengths is None:
+            by_cosine = (empty(0, 1, 1, dim, LANES), empty(0, 1, 1, LANES))
 
         def add_part(part: Part, d_kernel: Array) -> None:
             scratch = empty(_TILES_AT_ONCE, child_dim, LANES)
             # The spare row keeps the parents out of each other's sets in the cache.
             d_votes = empty(poses.shape[2], min(tiles, _TILES_AT_ONCE) // 2 * 2 + 1, dim, LANES)
-            operands = (self.children, self.kernel, *links, poses, scratch, d_votes)
+            operands = (self.children, self.kernel, *links, poses, *by_cosine, scratch, d_votes)
             gradients(part.outer, part.inner, *operands, d_children, d_kernel)
 
         return d_children, kernel_gradient(add_part, self.kernel, children, tiles, 2 * work)
@@ -222,6 +227,8 @@ def _gradients(child_quads: int, dim_quads: int) -> Callable[..., None]:
         first_links: Array,
         second_links: Array,
         all_poses: Array,
+        all_votes: Array,
+        all_inverse_lengths: Array,
         scratch: Array,
         vote_scratch: Array,
         d_children: Array,
@@ -238,6 +245,7 @@ def _gradients(child_quads: int, dim_quads: int) -> Callable[..., None]:
         )
         u, d_u = quads(children, (child_quads,)), quads(d_children, (child_quads,))
         inputs, d_votes = quads(scratch, (child_quads,)), quads(vote_scratch, (dim_quads,))
+        votes, inverse_lengths = quads(all_votes, (dim_quads,)), vectors(all_inverse_lengths)
         parents, _, columns = d_votes.shape
         for start in range(tiles[0], tiles[1], _TILES_AT_ONCE):
             count = min(_TILES_AT_ONCE, tiles[1] - start)
@@ -248,6 +256,16 @@ def _gradients(child_quads: int, dim_quads: int) -> Callable[..., None]:
                     for j in range(parents):
                         for h in range(columns):
                             d_votes[j, row, h] = _vote_gradient(first, second, poses, t, i, j, h)
+                    for j in range(parents if len(votes) else 0):
+                        # A cosine does not change with the vote's length, so its gradient loses
+                        # the part that lies along the vote.
+                        scale, along = inverse_lengths[t, i, j], zeros(4)
+                        for term in range(len(second)):
+                            for h in range(columns):
+                                d_vote = second[term, t, i, j] * poses[len(first) + term, t, j, h]
+                                along += d_vote * (scale * votes[t, i, j, h])
+                        for h in range(columns):
+                            d_votes[j, row, h] -= total(along) * (scale * votes[t, i, j, h])
                     for k in range(u.shape[2]):
                         d_child = zeros(4)
                         for j in range(parents):

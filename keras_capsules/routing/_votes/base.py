@@ -11,6 +11,7 @@ from keras_capsules._common.backend import current_trace
 from keras_capsules._common.forms import current_form
 from keras_capsules._common.types import Tensor
 from keras_capsules.ops._precision import dtype_of
+from keras_capsules.ops._vectors import directions
 from keras_capsules.routing._votes.gaussians import (
     Gaussians,
     fit_in_float,
@@ -119,6 +120,10 @@ class Votes(ABC):
     def agreement(self, poses: Tensor) -> Tensor:
         """Returns links: the dot product of each vote with its parent's pose."""
 
+    def direction_agreement(self, poses: Tensor) -> Tensor:
+        """Returns links: `agreement` as if each vote had length 1. Unit poses give cosines."""
+        return self.pack(ops.sum(self._directions * ops.expand_dims(poses, 1), 3))
+
     def normalize(self, logits: Tensor | float, *, leaky: bool = False) -> Tensor:
         """Returns couplings: a softmax over the parents that compete for each child.
 
@@ -196,6 +201,10 @@ class Votes(ABC):
     def _by_parent(self) -> Tensor:
         """All votes, `(parents, batch, children, dim)`."""
         return ops.transpose(self.materialize(), (*PARENTS_FIRST, 3))
+
+    @lazy_property
+    def _directions(self) -> Tensor:
+        return directions(self.materialize())
 
     @lazy_property
     def _deferred_moments(self) -> DeferredMoments:

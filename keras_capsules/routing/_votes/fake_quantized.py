@@ -28,6 +28,9 @@ class FakeQuantizedVotes(Votes):
     def agreement(self, poses: Tensor) -> Tensor:
         return fake_quantize(self._exact.agreement(poses))
 
+    def direction_agreement(self, poses: Tensor) -> Tensor:
+        return fake_quantize(self._exact.direction_agreement(poses))
+
     def normalize(self, logits: Tensor | float, *, leaky: bool = False) -> Tensor:
         return fake_quantize(self._exact.normalize(logits, leaky=leaky))
 

@@ -22,6 +22,7 @@ LAYERS = {
     "grid": (lambda: layers.DeepCapsConv(3, 4), (2, 3, 2, 4)),
     "matrix": (lambda: layers.MatrixCapsuleLayer(3), (2, 3)),
     "windows": (lambda: layers.MatrixConvCapsule2D(3, 2, padding="same"), (3, 2, 2)),
+    "cosine": (lambda: kc.CapsuleLayer(3, 5, routing=DynamicRouting(agreement="cosine")), (67, 3)),
     "vector_em": (lambda: kc.CapsuleLayer(3, 5, routing=EMRouting(2)), (7, 3)),
 }
 
@@ -84,7 +85,7 @@ def _route_vectors(layer, twin, sample, bias):
     votes = (
         reference.votes(sample, twin.kernel.numpy())
         if is_dense
-        else reference.conv_votes(sample, twin)
+        else reference.conv_votes(sample, twin, transposed="Transpose" in type(layer).__name__)
     )
     rows = votes.reshape(-1, *votes.shape[-3:])
     if not isinstance(layer.routing, DynamicRouting):
@@ -97,6 +98,7 @@ def _route_vectors(layer, twin, sample, bias):
         poses = np.array(means[()]) + bias
         return poses * (activations[()] / np.linalg.norm(poses, axis=-1))[:, None]
     options = {"iterations": layer.routing.iterations, "bias": bias, "leaky": layer.routing.leaky}
+    options["agreement"] = layer.routing.agreement
     groups = [rows] if isinstance(layer, layers.DeepCapsConv) else rows[:, None]
     poses = [reference.deepcaps_routing(each, **options)[0] for each in groups]
     return np.reshape(poses, (*votes.shape[:-3], *votes.shape[-2:]))

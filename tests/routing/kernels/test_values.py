@@ -14,6 +14,7 @@ from keras_capsules import layers
 from keras_capsules.routing import DynamicRouting, EMRouting
 from keras_capsules.routing._kernels import buffers, compiler, simd, threads
 from tests.layers.vector.test_conv import CONVS, geometries
+from tests.layers.vector.test_conv_transpose import transposed_geometries
 from tests.routing.kernels.cases import (
     LAYERS,
     assert_alike,
@@ -28,7 +29,12 @@ from tests.support import assert_finite_and_learning, joined, random_capsules, s
 
 few = settings(max_examples=min(12, settings.default.max_examples))
 sizes = st.integers(1, 5)
-dynamic = st.builds(DynamicRouting, st.integers(1, 4), leaky=st.booleans())
+dynamic = st.builds(
+    DynamicRouting,
+    st.integers(1, 4),
+    leaky=st.booleans(),
+    agreement=st.sampled_from(["dot", "cosine"]),
+)
 em = st.builds(
     EMRouting,
     st.integers(1, 3),
@@ -52,7 +58,8 @@ def check(layer, shape, *, has_reference=True):
 @few
 @given(dynamic | em, vector_options, st.sampled_from([1, 3, 17]), sizes, st.integers(2, 6))
 def test_dense(routing, options, batch, child_dim, dim):
-    check(kc.CapsuleLayer(3, dim, routing=routing, **options), (batch, 6, child_dim))
+    # An even number of equally long scalars could cancel, and leave a sum without a direction.
+    check(kc.CapsuleLayer(3, dim, routing=routing, **options), (batch, 7, child_dim))
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
@@ -62,6 +69,20 @@ def test_convolution(rank, data, routing, options, child_dim):
     grid, window = data.draw(geometries(rank))
     layer = CONVS[rank](3, 3, routing=routing, **window, **options)
     check(layer, (2, *grid, 3, child_dim), has_reference=isinstance(routing, DynamicRouting))
+
+
+@few
+@given(transposed_geometries(2), dynamic | em, vector_options)
+def test_transposed_convolution(geometry, routing, options):
+    grid, window = geometry
+    layer = layers.ConvCapsule2DTranspose(3, 3, routing=routing, **window, **options)
+    check(layer, (2, *grid, 3, 2), has_reference=isinstance(routing, DynamicRouting))
+
+
+def test_a_transposed_convolution_has_one_kernel_call_for_each_phase(rng, calls):
+    x = random_capsules(rng, (2, 2, 2, 3, 2))
+    step(with_random_weights(layers.ConvCapsule2DTranspose(3, 3, 4, strides=2), x, rng), x)
+    assert calls == ["forward"] * 4 + ["backward"] * 4
 
 
 @few
@@ -103,7 +124,7 @@ def test_kernels_that_are_compiled_for_their_sizes(name, rng, monkeypatch):
     assert_matches_reference(layer, x, step(layer, x), rng)
 
 
-@pytest.mark.parametrize("name", ["dense", "shared", "many_children", "conv", "grid"])
+@pytest.mark.parametrize("name", ["dense", "shared", "many_children", "conv", "grid", "cosine"])
 def test_stopped_gradients(name, rng):
     layer, x = new_case(name, rng)
     through_couplings = step(layer, x)
