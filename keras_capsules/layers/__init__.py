@@ -21,6 +21,11 @@ from keras_capsules.layers._stacked.primary import PrimaryPartCapsule2D
 from keras_capsules.layers._stacked.set_transformer import SetTransformer
 from keras_capsules.layers._stacked.template_decoder import TemplateDecoder
 from keras_capsules.layers._vector.conv import ConvCapsule1D, ConvCapsule2D, ConvCapsule3D
+from keras_capsules.layers._vector.conv_transpose import (
+    ConvCapsule1DTranspose,
+    ConvCapsule2DTranspose,
+    ConvCapsule3DTranspose,
+)
 from keras_capsules.layers._vector.deepcaps_cell import DeepCapsCell
 from keras_capsules.layers._vector.deepcaps_conv import DeepCapsConv
 from keras_capsules.layers._vector.dense import CapsuleLayer
@@ -38,8 +43,11 @@ __all__ = [
     "CapsuleMask",
     "CapsulePose",
     "ConvCapsule1D",
+    "ConvCapsule1DTranspose",
     "ConvCapsule2D",
+    "ConvCapsule2DTranspose",
     "ConvCapsule3D",
+    "ConvCapsule3DTranspose",
     "DeepCapsCell",
     "DeepCapsConv",
     "FlattenCapsules",

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -82,6 +82,18 @@ class Window:
         """Turns `(batch * output_positions, ...)` into `(batch, *output_grid, ...)`."""
         grid = self.output_grid_of(inputs)
         return ops.reshape(rows, (ops.shape(inputs)[0], *grid, *rows.shape[1:]))
+
+    def phases(self) -> Iterator["Window"]:
+        """Gives the windows whose outputs make up this one's. Only a transposed one has several."""
+        yield self
+
+    def part_of(self, kernel: Tensor) -> Tensor:
+        """Returns the taps that this phase has, of a kernel whose first axes are the window's."""
+        return kernel
+
+    def interleaved(self, phases: Sequence[Tensor], inputs: Tensor) -> Tensor:
+        """Works as `on_grid`, with the rows of each phase."""
+        return self.on_grid(phases[0], inputs)
 
     def mean_taps(self, grid: Shape) -> float:
         """How many of the window's taps fall on the input, and not on padding, on average."""

@@ -1,8 +1,9 @@
 """Capsule layers that route inside a sliding window."""
 
+import functools
 import math
 from collections.abc import Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any, ClassVar
 
 import keras
@@ -37,6 +38,7 @@ class BaseConvCapsule(KernelLayer):
 
     _rank: ClassVar[int]
     _softmax_scope: ClassVar[str] = SoftmaxScope.name
+    _window_class: ClassVar[type[Window]] = Window
     _is_routing_layer = True
 
     def __init__(
@@ -68,7 +70,9 @@ class BaseConvCapsule(KernelLayer):
         self.share_weights = boolean("share_weights", share_weights)
         self.routing = own_routing(self, routing)
         self.initial_gain = checked_gain(initial_gain, self.num_capsules, self.routing)
-        self._window = Window.checked(self._rank, kernel_size, strides, padding, dilation_rate)
+        self._window = self._window_class.checked(
+            self._rank, kernel_size, strides, padding, dilation_rate
+        )
         self.kernel_size, self.strides, self.padding, self.dilation_rate = astuple(self._window)
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -88,8 +92,7 @@ class BaseConvCapsule(KernelLayer):
         self.routing.build((None, None if self.share_weights else types, parents, dim))
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        result = route_vectors(self.routing, self._routing_input(inputs), training)
-        return ops.cast(self._window.on_grid(result.poses, inputs), self.compute_dtype)
+        return ops.cast(self._routed(inputs, training).poses, self.compute_dtype)
 
     def route(self, inputs: Tensor, *, training: bool = False) -> RoutingResult:
         """Runs the layer and also tells where each child went.
@@ -104,42 +107,59 @@ class BaseConvCapsule(KernelLayer):
         """
         inputs = built_for(self, inputs)
         self._refuse_dict(inputs)
-        given = self._routing_input(inputs)
-        result = route_vectors(self.routing, given, training, with_couplings=True)
-        return map_result(lambda rows: self._window.on_grid(rows, inputs), result)
+        return self._routed(inputs, training, with_couplings=True)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         self._check_input(input_shape)
         grid = self._window.output_grid(input_shape[1:-2])
         return (input_shape[0], *grid, self.num_capsules, self.capsule_dim)
 
-    def _routing_input(self, inputs: Tensor) -> RoutingInput:
+    def _routed(
+        self, inputs: Tensor, training: bool | None, *, with_couplings: bool = False
+    ) -> RoutingResult:
+        """Returns the poses on the output grid, and the rest too if `with_couplings`."""
         self._check_input(tuple(inputs.shape))
-        inputs, lengths = children_and_lengths(self, inputs)
-        types, child_dim = inputs.shape[-2:]
-        if lengths is not None:
-            lengths = ops.reshape(self._window.means(lengths), (-1, types))
+        children, lengths = children_and_lengths(self, inputs)
+        kernel = self._read_kernel(children.dtype)
+        # No two positions of a transposed layer compete, so it can route its phases apart.
+        given = (self._routing_input(x, children, lengths, kernel) for x in self._window.phases())
+        results = [
+            route_vectors(self.routing, each, training, with_couplings=with_couplings)
+            for each in given
+        ]
+        on_grid = {
+            name: self._window.interleaved([getattr(each, name) for each in results], inputs)
+            for name in (("poses", "activations", "couplings") if with_couplings else ("poses",))
+        }
+        return replace(results[0], **on_grid)
 
-        kernel, bias = self._read_kernel(inputs.dtype), self._read_bias(inputs.dtype)
-        taps, matrices = math.prod(self.kernel_size), kernel.shape[self._rank : -2]
+    def _routing_input(
+        self, window: Window, children: Tensor, lengths: Tensor | None, kernel: Tensor
+    ) -> RoutingInput:
+        kernel, (types, child_dim) = window.part_of(kernel), children.shape[-2:]
+        if lengths is not None:
+            lengths = ops.reshape(window.means(lengths), (-1, types))
+        taps, matrices = math.prod(window.kernel_size), kernel.shape[self._rank : -2]
         kernel = ops.moveaxis(ops.reshape(kernel, (taps, -1, child_dim * self.capsule_dim)), 0, 1)
         kernel = ops.reshape(kernel, (*matrices, -1, self.capsule_dim))
-        operands = {"children": inputs, "kernel": kernel, "bias": bias, "activations": lengths}
+        bias = self._read_bias(children.dtype)
         return RoutingInput(
-            operands, self._votes, Geometry(self._window.sources, self._softmax_scope)
+            {"children": children, "kernel": kernel, "bias": bias, "activations": lengths},
+            functools.partial(self._votes, window),
+            Geometry(window.sources, self._softmax_scope),
         )
 
-    def _votes(self, children: Tensor, **operands: Tensor) -> Votes:
+    def _votes(self, window: Window, children: Tensor, **operands: Tensor) -> Votes:
         """Makes each position a sample of a dense layer, and each input type's patch a child."""
-        positions = assumed_positions(self.compute_output_shape(tuple(children.shape))[1:-2])
+        positions = assumed_positions(window.output_grid(tuple(children.shape)[1:-2]))
         batch, *grid, types, child_dim = ops.shape(children)
         # Sorting by type moves less memory before the patches are cut than after.
         by_type = ops.swapaxes(ops.reshape(children, (-1, types, child_dim)), 0, 1)
-        patches = self._window.patches(ops.reshape(by_type, (types * batch, *grid, child_dim)))
-        patches = ops.reshape(patches, (types, -1, math.prod(self.kernel_size) * child_dim))
+        patches = window.patches(ops.reshape(by_type, (types * batch, *grid, child_dim)))
+        patches = ops.reshape(patches, (types, -1, math.prod(window.kernel_size) * child_dim))
         scope = SoftmaxScope()
         if self._softmax_scope == WholeGrid.name:
-            scope = WholeGrid(math.prod(self._window.output_grid_of(children)))
+            scope = WholeGrid(math.prod(window.output_grid_of(children)))
         return dense_votes(
             Operands(ops.swapaxes(patches, 0, 1), **operands, scope=scope), positions
         )
