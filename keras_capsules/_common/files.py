@@ -1,6 +1,7 @@
 """Writing a file completely or not at all, and saying which file failed."""
 
 import errno
+import itertools
 import os
 import re
 import shutil
@@ -77,3 +78,9 @@ def local_path(name: str, path: str | os.PathLike[str]) -> Path:
             "its local path."
         )
     return Path(path).expanduser()
+
+
+def unused_path(folder: Path, stem: str, suffix: str) -> Path:
+    """Numbers the name if a file has it already."""
+    endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+    return next(path for x in endings if not (path := folder / f"{stem}{x}{suffix}").exists())

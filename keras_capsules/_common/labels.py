@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_capsules._common.arguments import invalid, spelled
+from keras_capsules._common.arguments import invalid, number, spelled
 from keras_capsules._common.backend import fail_in_graph_unless
 from keras_capsules._common.types import Array, Shape, Tensor
 
@@ -20,10 +21,12 @@ class EncodedLabels:
     Attributes:
         targets: `(..., classes)`, from 0 to 1. All zero where the label is wrong.
         valid: `(...)`, False where the label is wrong.
+        is_void: `(...)`, True where the label is to be ignored, or None if none is.
     """
 
     targets: Tensor
     valid: Tensor
+    is_void: Tensor = None
 
 
 def encode_labels(labels: Tensor, scores_shape: Shape) -> EncodedLabels:
@@ -33,8 +36,8 @@ def encode_labels(labels: Tensor, scores_shape: Shape) -> EncodedLabels:
     error in a graph on the CPU. XLA and GPUs cannot raise, so callers must use `valid`.
     """
     check_label_shape(tuple(labels.shape), scores_shape)
-    if (visible := _visible(labels)) is not None:
-        check_labels(visible, scores_shape)
+    if (values := visible(labels)) is not None:
+        check_labels(values, scores_shape)
 
     classes = scores_shape[-1] or 0
     labels = ops.cast(labels, "float32")
@@ -107,13 +110,32 @@ def checked_names(names: Any, count: int | None = None) -> tuple[str, ...]:
     return texts
 
 
+def checked_class_weight(weights: Any) -> tuple[float, ...] | None:
+    if weights is None:
+        return None
+    values = weights
+    if isinstance(weights, Mapping) and set(weights) == set(range(len(weights))):
+        values = [weights[each] for each in range(len(weights))]
+    if not isinstance(values, list | tuple | np.ndarray) or not len(values):
+        raise invalid("class_weight", "a list, or a dict, with a weight for every class", weights)
+    return tuple(number("class_weight", each) for each in values)
+
+
+def checked_void(ignore_class: Any) -> int | None:
+    if ignore_class is None:
+        return None
+    if not isinstance(ignore_class, Integral) or isinstance(ignore_class, bool):
+        raise invalid("ignore_class", "a whole number, such as 255, or None", ignore_class)
+    return int(ignore_class)
+
+
 def holds_class_numbers(shape: Shape, scores_shape: Shape) -> bool:
     if len(shape) == len(scores_shape):
         return shape[-1] == 1 and scores_shape[-1] != 1
     return len(shape) == len(scores_shape) - 1
 
 
-def _visible(tensor: Tensor) -> Array | None:
+def visible(tensor: Tensor) -> Array | None:
     """Returns a tensor's value, or None in a graph, under a gradient, or on torch's GPU."""
     if keras.backend.is_keras_tensor(tensor):
         return None

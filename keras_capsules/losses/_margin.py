@@ -1,5 +1,6 @@
 """The margin loss."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from keras import ops
@@ -23,11 +24,19 @@ class MarginLoss(ClassLoss):
     XLA or on a GPU, which cannot raise one, it makes the loss NaN and adds no
     gradient, so the weights stay sound.
 
+    For segmentation, activations are `(batch, *grid, classes)`, and the loss is the mean over
+    pixels. Masks are `(batch, *grid)` of integers, or one-hot. `sample_weight` may be for each
+    image or for each pixel.
+
     Args:
         positive_margin: The activation above which a true class costs nothing.
         negative_margin: The activation below which another class costs nothing.
         negative_weight: Scales the other classes' cost, which would otherwise shrink
             every capsule early in training.
+        class_weight: Scales the cost of each sample or pixel by its true class. A lone class
+            takes two weights: for its absence and its presence.
+        ignore_class: The label of void samples or pixels, which cost nothing but still count in
+            the mean. If it is no class, a one-hot row of zeros stands for it.
 
     Example:
         >>> round(float(kc.losses.MarginLoss()([0], [[0.8, 0.3, 0.05]])), 4)
@@ -43,11 +52,19 @@ class MarginLoss(ClassLoss):
         positive_margin: float = 0.9,
         negative_margin: float = 0.1,
         negative_weight: float = 0.5,
+        class_weight: Sequence[float] | Mapping[int, float] | None = None,
+        ignore_class: int | None = None,
         reduction: str | None = "sum_over_batch_size",
         name: str = "margin_loss",
         dtype: Any = None,
     ) -> None:
-        super().__init__(name=name, reduction=reduction, dtype=dtype)
+        super().__init__(
+            class_weight=class_weight,
+            ignore_class=ignore_class,
+            name=name,
+            reduction=reduction,
+            dtype=dtype,
+        )
         self.positive_margin = number("positive_margin", positive_margin, 0, 1)
         self.negative_margin = number("negative_margin", negative_margin, 0, 1)
         self.negative_weight = number("negative_weight", negative_weight)

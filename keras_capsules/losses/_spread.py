@@ -1,5 +1,6 @@
 """The spread loss."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import keras
@@ -22,7 +23,8 @@ class SpreadLoss(ClassLoss):
         sum over true classes t and wrong classes w of max(0, margin - (a_t - a_w))^2
 
     A margin that starts small and grows keeps capsules from dying early in training.
-    `kc.callbacks.MarginSchedule` moves it. Labels are as for `MarginLoss`.
+    `kc.callbacks.MarginSchedule` moves it. Labels, masks, `class_weight` and `ignore_class` are
+    as for `MarginLoss`.
 
     Args:
         margin: From 0 to 1. None starts at 0.2, and asks for a schedule, which the `fit`
@@ -43,11 +45,19 @@ class SpreadLoss(ClassLoss):
         self,
         margin: float | None = None,
         *,
+        class_weight: Sequence[float] | Mapping[int, float] | None = None,
+        ignore_class: int | None = None,
         reduction: str | None = "sum_over_batch_size",
         name: str = "spread_loss",
         dtype: Any = None,
     ) -> None:
-        super().__init__(name=name, reduction=reduction, dtype=dtype)
+        super().__init__(
+            class_weight=class_weight,
+            ignore_class=ignore_class,
+            name=name,
+            reduction=reduction,
+            dtype=dtype,
+        )
         # The arguments of the last `MarginSchedule`, or None if the margin is fixed.
         self._schedule: Config | None = {} if margin is None else None
         value = FIRST_MARGIN if margin is None else number("margin", margin, 0, 1)
@@ -67,12 +77,12 @@ class SpreadLoss(ClassLoss):
         return loss
 
     def _costs(self, targets: Tensor, activations: Tensor) -> Tensor:
-        leads = activations[:, :, None] - activations[:, None, :]
-        pairs = targets[:, :, None] * (1 - targets[:, None, :])
+        leads = ops.expand_dims(activations, -1) - ops.expand_dims(activations, -2)
+        pairs = ops.expand_dims(targets, -1) * (1 - ops.expand_dims(targets, -2))
         # With soft labels a class is both true and wrong, but is not compared with itself.
-        pairs = pairs * (1 - ops.eye(activations.shape[1], dtype=self.dtype))
+        pairs = pairs * (1 - ops.eye(activations.shape[-1], dtype=self.dtype))
         shortfalls = ops.relu(ops.cast(self.margin, self.dtype) - leads)
-        return ops.sum(pairs * ops.square(shortfalls), axis=(1, 2))
+        return ops.sum(pairs * ops.square(shortfalls), axis=(-2, -1))
 
 
 def new_margin(value: float) -> keras.Variable:

@@ -41,5 +41,5 @@ def test_bad_input():
         SpreadLoss(2)
     with pytest.raises(ValueError, match=r"from 0 to 2\. Received: 3 for sample 0"):
         SpreadLoss()(np.array([3]), SCORES)
-    with pytest.raises(ValueError, match=r"SpreadLoss expects .*CapsuleActivation"):
+    with pytest.raises(ValueError, match=r"\(1, 3, 16\).*CapsuleActivation"):
         SpreadLoss()(np.array([0]), np.ones((1, 3, 16)))
