@@ -1,10 +1,12 @@
-"""Images, texts, volumes, point sets, pairs and clips: by name, from a folder, or generated."""
+"""Images, masks, signals, texts, volumes, point sets and clips: by name, from files, or made."""
 
 from keras_capsules.datasets._dataset import Dataset
 from keras_capsules.datasets._images.canvas import on_canvas
 from keras_capsules.datasets._images.folders import load_images
 from keras_capsules.datasets._images.image_files import ImageFiles
 from keras_capsules.datasets._images.load import load
+from keras_capsules.datasets._masks.load import MaskedImages, load_masks
+from keras_capsules.datasets._signals.load import Signals, load_signals
 from keras_capsules.datasets._synthetic.constellations import Constellations, constellations
 from keras_capsules.datasets._synthetic.multi_mnist import Overlaps, multi_mnist
 from keras_capsules.datasets._synthetic.pairs import Pairs, shifted_pairs, warped_pairs
@@ -20,15 +22,19 @@ __all__ = [
     "Constellations",
     "Dataset",
     "ImageFiles",
+    "MaskedImages",
     "MovingShapes",
     "Overlaps",
     "Pairs",
     "SentenceClips",
+    "Signals",
     "a2d_sentences",
     "constellations",
     "jhmdb_sentences",
     "load",
     "load_images",
+    "load_masks",
+    "load_signals",
     "load_text",
     "moving_shapes",
     "multi_mnist",

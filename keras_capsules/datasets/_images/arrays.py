@@ -15,6 +15,7 @@ _MAX_CHANNELS = 4
 _OVERSHOOT = 0.02
 # Floats whose maximum lies between 1 and this value are on neither the 0..1 nor the 0..255 scale.
 _MIN_WHITE_LEVEL = 8
+_IF_SIGNALS = "For sensor signals, use `train --task signal` or `kc.datasets.load_signals`."
 
 
 def as_images(array: Array, origin: str) -> Array:
@@ -33,7 +34,8 @@ def as_images(array: Array, origin: str) -> Array:
         return np.moveaxis(array, 1, 3)
     raise ValueError(
         f"The shape of the images {origin} is ambiguous: {array.shape}. Reshape them to (count, "
-        f"height, width, channels), with at most {_MAX_CHANNELS} channels and longer sides."
+        f"height, width, channels), with at most {_MAX_CHANNELS} channels and longer sides. "
+        f"{_IF_SIGNALS}"
     )
 
 
@@ -50,7 +52,7 @@ def white_level(splits: Sequence[Array], path: Path) -> float:
             raise ValueError(
                 f"The scale of the pixels in '{path}' is ambiguous. They must be from 0 to 1, from "
                 f"0 to 255, or uint16. Received: {images.dtype} from {least:g} to "
-                f"{most:g}. Rescale them."
+                f"{most:g}. Rescale them. {_IF_SIGNALS}"
             )
         levels.add(level)
     if len(levels) > 1:
@@ -61,7 +63,7 @@ def white_level(splits: Sequence[Array], path: Path) -> float:
     return max(levels)
 
 
-def as_labels(array: Array, origin: str) -> tuple[Array, int | None]:
+def as_labels(array: Array, origin: str, sample: str = "image") -> tuple[Array, int | None]:
     """Returns integers or strings, `(count,)`, and the width of one-hot rows."""
     is_numeric = array.dtype.kind in "biuf"
     if array.ndim == 2 and 1 in array.shape:
@@ -75,11 +77,11 @@ def as_labels(array: Array, origin: str) -> tuple[Array, int | None]:
     elif array.ndim == 1 and is_numeric:
         if (is_whole := np.isfinite(array) & (array == np.floor(array.astype("float64")))).all():
             return array.astype("int64"), None
-        cause = f"{array[is_whole.argmin()]:g} for image {is_whole.argmin()}"
+        cause = f"{array[is_whole.argmin()]:g} for {sample} {is_whole.argmin()}"
     else:
         cause = f"{array.dtype} of shape {array.shape}"
     raise ValueError(
-        f"The labels {origin} are ambiguous. They must give each image one class, as a whole "
+        f"The labels {origin} are ambiguous. They must give each {sample} one class, as a whole "
         f"number, a string or a one-hot row. Received: {cause}."
     )
 

@@ -42,7 +42,7 @@ def is_meant_as_image(path: Path) -> bool:
 
 def image_size(path: Path) -> tuple[int, int]:
     """Returns the upright height and width."""
-    with _opened(path) as image:
+    with opened(path) as image:
         width, height = image.size
         return (width, height) if _orientation(image) in _QUARTER_TURNS else (height, width)
 
@@ -57,7 +57,7 @@ def read_image(
     """
     from PIL import Image
 
-    with _opened(path) as image:
+    with opened(path) as image:
         _check_tiff(image)
         if antialias:
             image.draft(None, (_DRAFT_MARGIN * max(size),) * 2)
@@ -68,7 +68,7 @@ def read_image(
             image = Image.fromarray(np.round(values * 255).astype("uint8"))
         elif not in_eight_bits and _has_16_bit_colour(image):
             return _in_sixteen_bits(_colour_values(image, path), size)
-        image = _upright(image)
+        image = upright(image)
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -92,7 +92,7 @@ def quiet_pillow() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def opened(path: Path) -> Iterator[Any]:
     from PIL import Image, UnidentifiedImageError
 
     # Opening a pipe would wait for ever.
@@ -134,7 +134,7 @@ def _orientation(image: Any) -> Any:
     return None
 
 
-def _upright(image: Any) -> Any:
+def upright(image: Any) -> Any:
     """Applies the EXIF orientation. Pillow's own function fails on a tag of the wrong type."""
     turn = _EXIF_TRANSPOSES.get(_orientation(image))
     return image if turn is None else image.transpose(turn)
@@ -154,7 +154,7 @@ def _grey_values(image: Any) -> Array:
     """Returns a grey image of more than 8 bits from 0 to 1. `convert` would clip it at 255."""
     tags = getattr(image, "tag_v2", {})
     white = 1 if image.mode == "F" else 4095 if tags.get(_BITS_TAG) == (12,) else 65535
-    values = np.asarray(_upright(image), "float32")
+    values = np.asarray(upright(image), "float32")
     if not 0 <= values.min() <= values.max() <= white:
         raise ValueError(
             f"its values run from {values.min():g} to {values.max():g}, not 0..{white}"
@@ -184,10 +184,10 @@ def _colour_values(image: Any, path: Path) -> Array:
             return arguments[:-1] + other_order[arguments[-1]]
         return (swapped(arguments[0]), *arguments[1:])
 
-    high = np.asarray(_upright(image), "float32")
-    with _opened(path) as again:
+    high = np.asarray(upright(image), "float32")
+    with opened(path) as again:
         again.tile = [each._replace(args=swapped(each.args)) for each in again.tile]
-        values = (256 * high + np.asarray(_upright(again))) / 65535
+        values = (256 * high + np.asarray(upright(again))) / 65535
     opacity = values[..., 3:] if image.mode == "RGBA" else 1
     return np.asarray(values[..., :3] * opacity + (1 - opacity))
 

@@ -136,7 +136,7 @@ class _Store:
                 if isinstance(pixels, Exception):
                     problems.append(pixels)
                     continue
-                self.is_grey = self.is_grey and _is_grey(pixels)
+                self.is_grey = self.is_grey and is_grey(pixels)
                 self.has_16_bits[row] = pixels.dtype == "uint16"
                 with naming_failed_write(tempfile.gettempdir(), more_room()):
                     self._file.write(pixels.tobytes())
@@ -171,5 +171,5 @@ def _decoded(
             yield from pool.map(pixels_or_error, paths[start : start + _FILES_AT_ONCE])
 
 
-def _is_grey(pixels: Array) -> bool:
+def is_grey(pixels: Array) -> bool:
     return bool(np.abs(pixels.astype("int32") - pixels[..., 1:2]).max() <= _GREY_TOLERANCE)

@@ -87,7 +87,7 @@ class Archive:
 
 def read_npz(path: Path, form: Format) -> Source:
     archive = Archive(path)
-    keys = _roles(archive.shapes, path)
+    keys = roles(archive.shapes, path)
     unused = set(archive.shapes) - set(keys["images"].values())
     if skipped := sorted(key for key in unused if len(archive.shapes[key]) > 2):
         warnings.warn(f"Skipped {skipped} in '{path}', of no known split.", stacklevel=2)
@@ -112,22 +112,24 @@ def read_npz(path: Path, form: Format) -> Source:
     return Source.from_arrays(path, splits, form, white=white, names=by_label)
 
 
-def _roles(shapes: Mapping[str, tuple[int, ...]], path: Path) -> dict[str, dict[str, str]]:
+def roles(
+    shapes: Mapping[str, tuple[int, ...]], path: Path, samples: str = "images"
+) -> dict[str, dict[str, str]]:
     """Returns the keys by kind and then by split, from names such as x_train and testLabels."""
-    roles: dict[str, dict[str, str]] = {"images": {}, "labels": {}, "names": {}}
+    keys: dict[str, dict[str, str]] = {"images": {}, "labels": {}, "names": {}}
     is_clear = True
     for key in shapes:
         word = _SPLIT_WORD.search(key.lower())
         split = SPLIT_WORDS[word[0]] if word else "train"
         if kind := _KINDS.get(re.sub(r"[\W_]", "", _SPLIT_WORD.sub("", key.lower()))):
-            is_clear &= roles[kind].setdefault(split, key) == key
-    if is_clear and roles["images"] and roles["images"].keys() == roles["labels"].keys():
-        return roles
+            is_clear &= keys[kind].setdefault(split, key) == key
+    if is_clear and keys["images"] and keys["images"].keys() == keys["labels"].keys():
+        return keys
     by_rank = sorted(shapes, key=lambda key: len(shapes[key]))
     if [len(shapes[key]) > 2 for key in by_rank] == [False, True]:
         return {"images": {"train": by_rank[1]}, "labels": {"train": by_rank[0]}, "names": {}}
     raise ValueError(
-        f"Cannot tell the images and labels in '{path}' by their names. Received: "
+        f"Cannot tell the {samples} and labels in '{path}' by their names. Received: "
         f"{dict(list(shapes.items())[:12])}. Save them with `np.savez(path, x=..., y=...)`, or as "
         "x_train, y_train, x_test and y_test."
     )

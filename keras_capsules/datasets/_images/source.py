@@ -41,6 +41,7 @@ class Source:
     class_names: tuple[str, ...]
     splits: Mapping[str, Labelled]
     mentions: Mapping[str, str] = field(default_factory=dict)
+    sample_word = "image"
 
     @classmethod
     def from_arrays(
@@ -96,32 +97,35 @@ class Source:
         self._warn_if_blank()
         splits = self._completed(self.splits, seed, validation_split, group_duplicates)
         warn_of_copies(self._own_samples(splits, seed, 0 if group_duplicates else validation_split))
-        val = splits.get("val", (None, None))
-        return Dataset(self.name, self.class_names, *splits["train"], *splits["test"], *val)
+        return Dataset(self.name, self.class_names, **by_field(splits))
 
     def described(self, names: Sequence[str]) -> str:
         """Lists classes for a message, each with its row if it came from a table."""
         places = (f" ({self.mentions[x]})" if x in self.mentions else "" for x in names)
         return f"[{', '.join([f'{x!r}{at}' for x, at in zip(names, places, strict=True)][:10])}]"
 
+    @property
+    def _samples(self) -> str:
+        return f"{self.sample_word.removesuffix('s')}s"
+
     def _check_classes(self) -> None:
         if "train" not in self.splits:
             raise ValueError(
-                f"'{self.origin}' must have training images. Received: only "
-                f"{' and '.join(self.splits)} images."
+                f"'{self.origin}' must have training {self._samples}. Received: only "
+                f"{' and '.join(self.splits)} {self._samples}."
             )
         if len(self.class_names) < 2:
             raise ValueError(
                 f"'{self.origin}' must have at least two classes. Received: only "
-                f"{self.class_names[0]!r}. Add images of another class."
+                f"{self.class_names[0]!r}. Add {self._samples} of another class."
             )
         y = self.splits["train"][1]
         counts = y.sum(0) if y.ndim == 2 else np.bincount(y, minlength=len(self.class_names))
         if unseen := [self.class_names[each] for each in np.flatnonzero(counts == 0)]:
             raise ValueError(
                 f"The test or validation classes of '{self.origin}' include "
-                f"{self.described(unseen)}, which no training image has. Check the spelling, and "
-                "that the splits belong together."
+                f"{self.described(unseen)}, which no training {self.sample_word} has. Check the "
+                "spelling, and that the splits belong together."
             )
 
     def _warn_if_blank(self) -> None:
@@ -181,10 +185,19 @@ class Source:
             else:
                 raise ValueError(
                     f"The class {self.described([self.class_names[label]])[1:-1]} of "
-                    f"'{self.origin}' has one image to train on, so none can be set aside. Add "
-                    "images, or remove the class."
+                    f"'{self.origin}' has one {self.sample_word} to train on, so none can be set "
+                    f"aside. Add {self._samples}, or remove the class."
                 )
         return _shuffled(labelled, parts, seed)
+
+
+def by_field(splits: Mapping[str, Labelled]) -> dict[str, Any]:
+    """Names the arrays as a `Dataset` does."""
+    return {
+        f"{side}_{split}": values
+        for split, labelled in splits.items()
+        for side, values in zip("xy", labelled, strict=True)
+    }
 
 
 def divided_by_groups(labelled: Labelled, share: float, seed: int) -> list[Labelled]:

@@ -1,15 +1,13 @@
 """A CSV file about images, as a spreadsheet saves it: its separator, its header and its rows."""
 
-import csv
-import io
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
-from keras_capsules._common.arguments import invalid, spelled
+from keras_capsules._common.arguments import spelled
+from keras_capsules.datasets._csv import Row, column_named, error_at, listed, read_text, rows_of
 from keras_capsules.datasets._images.decode import is_meant_as_image
 from keras_capsules.datasets._images.file_index import FileIndex
 
@@ -19,18 +17,7 @@ LABEL_HEADING = re.compile(
 )
 
 _SEPARATORS = ",;\t| "
-# What spreadsheets write. Among all encodings, a few accents are too little to tell by.
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _ROWS_LOOKED_AT = 200
-_ROWS_NAMED = 10
-_MAX_BYTES = 2**28
-
-
-class Row(NamedTuple):
-    """`number` is the one that a spreadsheet shows."""
-
-    number: int
-    cells: list[str]
 
 
 @dataclass(frozen=True)
@@ -48,13 +35,13 @@ class Table:
 
 
 def read_table(path: Path, index: FileIndex, file_column: str | None) -> Table:
-    text, folder = _text(path), index.folder_of(path)
+    text, folder = read_text(path, "labels"), index.folder_of(path)
 
     def find(cell: str) -> list[Path]:
         return index.find(cell, folder)
 
     def rows_with_a_file(separator: str) -> int:
-        start = itertools.islice(_rows(text, separator, path), _ROWS_LOOKED_AT)
+        start = itertools.islice(rows_of(text, separator, path), _ROWS_LOOKED_AT)
         return sum(len(row.cells) > 1 and any(map(find, row.cells)) for row in start)
 
     # Names of files tell the separator, also under a title or where labels hold commas.
@@ -64,7 +51,7 @@ def read_table(path: Path, index: FileIndex, file_column: str | None) -> Table:
             f"'{path}' must have a column that names images under '{index.root}', and one of "
             f"labels. No row does; it starts {text[:80]!r}. Check that the two belong together."
         )
-    rows = list(_rows(text, separator, path))
+    rows = list(rows_of(text, separator, path))
     width = max(len(row.cells) for row in rows)
     headings, rows = _header_and_body(
         [Row(number, cells + [""] * (width - len(cells))) for number, cells in rows], find
@@ -83,57 +70,9 @@ def read_table(path: Path, index: FileIndex, file_column: str | None) -> Table:
     return Table(path, headings, rows, column, [each for (each,) in found])
 
 
-def error_at(path: Path, rows: Sequence[Row], column: int, problem: str, fix: str) -> ValueError:
-    listed = ", ".join(f"row {row.number} ({row.cells[column]!r})" for row in rows[:_ROWS_NAMED])
-    more = ", ..." * (len(rows) > _ROWS_NAMED)
-    return ValueError(f"{len(rows)} row(s) of '{path}' {problem}: {listed}{more}. {fix}")
-
-
-def column_named(argument: str, name: str, headings: Sequence[str], path: Path) -> int:
-    """Finds a column by its heading, or else by its number from 1."""
-    wanted = " ".join(name.casefold().split())
-    found = [at for at, each in enumerate(headings) if each.casefold() == wanted]
-    if not found and name.isdecimal() and 0 < int(name) <= len(headings):
-        return int(name) - 1
-    if len(found) != 1:
-        allowed = f"the heading or the number of one column of '{path}'"
-        raise invalid(argument, allowed, name, f"It has {listed(headings, range(len(headings)))}.")
-    return found[0]
-
-
-def listed(headings: Sequence[str], columns: Sequence[int]) -> str:
-    return ", ".join(repr(headings[at]) if headings[at] else f"column {at + 1}" for at in columns)
-
-
 def letters(heading: str) -> str:
     """Returns "classid" for "Class ID", and "label" for "label_2"."""
     return re.sub("[^a-z]", "", heading.lower())
-
-
-def _text(path: Path) -> str:
-    from charset_normalizer import from_bytes
-
-    if not path.is_file():
-        raise invalid("labels", "a CSV file", str(path), "No such file exists.")
-    if path.stat().st_size > _MAX_BYTES:
-        raise invalid("labels", f"a file of at most {_MAX_BYTES:,} bytes", str(path), "Split it.")
-    text = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS).best()
-    if text is None or "\0" in str(text):
-        raise invalid("labels", "a CSV file", str(path), "Save it as CSV in UTF-8.")
-    return str(text)
-
-
-def _rows(text: str, separator: str, path: Path) -> Iterator[Row]:
-    lines = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
-    try:
-        for number, cells in enumerate(lines, 1):
-            if any(cells := [each.strip() for each in cells]):
-                yield Row(number, cells)
-    except csv.Error as error:
-        raise ValueError(
-            f"'{path}' cannot be read at line {lines.line_num}: {error}. Check it for a quote that "
-            "is not closed."
-        ) from error
 
 
 def _header_and_body(

@@ -5,15 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 
 from keras_capsules._common.arguments import spelled
+from keras_capsules.datasets._csv import column_named, error_at, listed
 from keras_capsules.datasets._images.file_index import comparable
 from keras_capsules.datasets._images.splits import SPLIT_WORDS
 from keras_capsules.datasets._images.table import (
     LABEL_HEADING,
     Table,
-    column_named,
-    error_at,
     letters,
-    listed,
 )
 
 _BLANK = {"", "na", "n/a", "#n/a", "nan", "null", "?", "-"}

@@ -4,7 +4,7 @@ In the helpers, `xp` is NumPy or `keras.ops`.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -103,6 +103,15 @@ def augmented_on_host(
             mode="nearest",
         )
     return np.asarray(_relit(np, moved, draws, changes, images), "float32"), labels
+
+
+def drawn_on_host(
+    changes: Collection[str], shape: tuple[int, ...], rng: np.random.Generator
+) -> tuple[Array, Callable[[Array], Array]]:
+    """Returns a 2x3 map from (x, y) to its source for each image, and what changes their light."""
+    draws = _by_change(rng.uniform(-1, 1, (sum(_DRAWS.values()), shape[0])), changes)
+    matrices = _transforms(np, draws, changes, shape).reshape(-1, 2, 3)
+    return matrices, lambda x: np.asarray(_relit(np, x, draws, changes, x), "float32")
 
 
 def _by_change(numbers: Tensor, changes: Collection[str]) -> Draws:

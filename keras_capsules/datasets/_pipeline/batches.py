@@ -14,8 +14,10 @@ from keras_capsules._common.arguments import spelled
 from keras_capsules._common.backend import is_on_tensorflow
 from keras_capsules._common.types import Array
 from keras_capsules.datasets._images.image_files import without_antialiasing
+from keras_capsules.datasets._masks.rasters import Tiles
 from keras_capsules.datasets._pipeline import tf_batches
 from keras_capsules.datasets._pipeline.host_batches import HostBatches, batch_limits
+from keras_capsules.datasets._pipeline.patches import PatchBatches, check_patch_options
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Epochs:
     def batches(self, first_epoch: int | None = None, distribution: Any = None) -> Any:
         """Gives a new epoch on each iteration or, with `first_epoch`, endless epochs."""
         limits = batch_limits(len(self.y), self.batch_size, self.drop_remainder)
+        if isinstance(self.x, Tiles):
+            return self._patches(limits, first_epoch, distribution)
         round_robin = _round_robin(self.y) if self.balance else None
         parts: tuple[Any, ...] = (self.x, self.y)
         if "resize_filter" in self.changes:
@@ -55,6 +59,19 @@ class Epochs:
             first_epoch=first_epoch,
             distribution=distribution,
         )
+
+    def _patches(self, limits: list[int], first_epoch: int | None, distribution: Any) -> Any:
+        check_patch_options(self.changes, balance=self.balance)
+        patches = PatchBatches(
+            (self.x, self.y),
+            limits,
+            lambda rng: rng.permutation(len(self.y)),
+            changes=self.changes,
+            seed=self.seed,
+            first_epoch=first_epoch,
+            distribution=distribution,
+        )
+        return tf_batches.from_host(self, patches, first_epoch) if is_on_tensorflow() else patches
 
 
 def shuffled(

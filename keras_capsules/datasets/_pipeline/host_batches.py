@@ -10,6 +10,7 @@ import numpy as np
 from keras_capsules._common.data_parallel import placed
 from keras_capsules._common.types import Array
 from keras_capsules.datasets._images.image_files import ImageFiles
+from keras_capsules.datasets._masks.rasters import Tiles
 from keras_capsules.datasets._pipeline.augment import augmented_on_host
 from keras_capsules.datasets._pipeline.disk_array import DiskArray
 
@@ -70,6 +71,9 @@ class HostBatches(keras.utils.PyDataset):
             epoch, step = self._epoch, range(self._steps)[index]
         else:
             epoch, step = divmod(self._first_epoch * self._steps + index, self._steps)
+        return self.batch_at(epoch, step)
+
+    def batch_at(self, epoch: int, step: int) -> Any:
         rows = self._rows(epoch, *self._limits[step : step + 2])
         batch = keras.tree.map_structure(lambda each: each[rows], self._parts)
         if self._changes:
@@ -94,5 +98,9 @@ def batch_limits(count: int, batch_size: int, drop_remainder: bool = False) -> l
     return [min(step * batch_size, count) for step in range(steps + 1)]
 
 
+def is_on_disk(values: Any) -> bool:
+    return isinstance(values, ImageFiles | DiskArray | Tiles)
+
+
 def _indexable(values: Any) -> Any:
-    return values if isinstance(values, ImageFiles | DiskArray) else np.asarray(values)
+    return values if is_on_disk(values) else np.asarray(values)

@@ -1,13 +1,12 @@
 """Samples as `tf.data` batches, from memory or from disk."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from keras_capsules._common.backend import tensorflow
 from keras_capsules._common.types import Array, Tensor
-from keras_capsules.datasets._images.image_files import ImageFiles
 from keras_capsules.datasets._pipeline.augment import augmented
-from keras_capsules.datasets._pipeline.disk_array import DiskArray
+from keras_capsules.datasets._pipeline.host_batches import HostBatches, is_on_disk
 
 if TYPE_CHECKING:
     from keras_capsules.datasets._pipeline.batches import Epochs
@@ -34,6 +33,32 @@ def epochs(
         batches = _gathered(numbers.flat_map(steps_of), parts)
         return batches.map(lambda batch, key: augmented(batch, plan.changes, key))
 
+    return _of_each_epoch(batches_of, steps, seed, first_epoch)
+
+
+def from_host(plan: "Epochs", batches: HostBatches, first_epoch: int | None) -> Any:
+    """Wraps batches of two float32 arrays that NumPy makes."""
+    tf, steps = _tensorflow(), len(batches)
+
+    def batch(epoch: Tensor, step: Tensor) -> Any:
+        x, y = tf.numpy_function(batches.batch_at, [tf.abs(epoch), step], ["float32", "float32"])
+        return (
+            tf.ensure_shape(x, [None, *plan.x.shape[1:]]),
+            tf.ensure_shape(y, [None, *plan.y.shape[1:]]),
+        )
+
+    def batches_of(numbers: Any) -> Any:
+        pairs = numbers.flat_map(lambda n: tf.data.Dataset.range(steps).map(lambda at: (n, at)))
+        return pairs.map(batch)
+
+    return _of_each_epoch(batches_of, steps, plan.seed, first_epoch).prefetch(2)
+
+
+def _of_each_epoch(
+    batches_of: Callable[[Any], Any], steps: int, seed: int, first_epoch: int | None
+) -> Any:
+    """`batches_of` takes a `tf.data.Dataset` of the numbers of epochs."""
+    tf = _tensorflow()
     if first_epoch is not None:
         return batches_of(tf.data.Dataset.counter(first_epoch))
     numbers = tf.data.Dataset.random(seed, rerandomize_each_iteration=True)
@@ -67,7 +92,7 @@ def _gathered(rows: Any, parts: Any) -> Any:
     """
     tf = _tensorflow()
     arrays = tf.nest.flatten(parts)
-    files = {at: each for at, each in enumerate(arrays) if isinstance(each, ImageFiles | DiskArray)}
+    files = {at: each for at, each in enumerate(arrays) if is_on_disk(each)}
     layout = tf.nest.map_structure(lambda _: 0, parts)
 
     def read(at: int, chosen: Tensor, tensor: Tensor) -> Tensor:

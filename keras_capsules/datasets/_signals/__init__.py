@@ -1,0 +1,1 @@
+"""Multichannel series, such as sensor signals."""
