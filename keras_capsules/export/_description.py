@@ -20,6 +20,7 @@ from keras_capsules.export._tflite.standard_metadata import (
 from keras_capsules.export._tflite.versions import min_runtime_version
 
 _ENTRY = "keras_capsules"
+_ONLY_IF_SET = ("channel_names", "mask_zero", "image_size", "mask_values")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Description:
     input_offset: float = 0.0
     threshold: float | None = None
     pixel_input: bool = False
+    channel_names: list[str] | None = None
+    mask_zero: bool = False
+    image_size: list[int] | None = None
+    mask_values: dict[str, int] | None = None
 
     @classmethod
     def checked(cls, model: Any, class_names: Any, input_scale: Any, input_offset: Any) -> Self:
@@ -42,10 +47,18 @@ class Description:
         if class_names is not None:
             class_names = list(checked_names(class_names))
         input_offset = number("input_offset", input_offset, -math.inf)
-        if input_scale is None and not input_offset:
-            return cls(class_names, threshold=info.threshold)
-        input_scale = positive_number("input_scale", 1 if input_scale is None else input_scale)
-        return cls(class_names, input_scale, input_offset, info.threshold)
+        if input_scale is not None or input_offset:
+            input_scale = positive_number("input_scale", 1 if input_scale is None else input_scale)
+        return cls(
+            class_names,
+            input_scale,
+            input_offset,
+            info.threshold,
+            channel_names=list(info.channel_names) if info.channel_names else None,
+            mask_zero=info.mask_zero,
+            image_size=list(info.image_size) if info.image_size else None,
+            mask_values=dict(info.mask_values) if info.mask_values else None,
+        )
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, bytes]) -> Self:
@@ -59,11 +72,12 @@ class Description:
         stored = replace(self, input_scale=1.0, input_offset=0.0) if self.pixel_input else self
         scaling = None if stored.input_scale is None else (stored.input_scale, stored.input_offset)
         names = self.class_names or []
+        entry = {key: x for key, x in asdict(stored).items() if x or key not in _ONLY_IF_SET}
         metadata = {
             # The converter pads this entry to 16 bytes, so readers expect that.
             "min_runtime_version": min_runtime_version(file.ops).encode().ljust(16, b"\0"),
             "TFLITE_METADATA": standard_metadata(file.graph, model_name, len(names), scaling),
-            _ENTRY: json.dumps({"format": 1, **asdict(stored)}).encode(),
+            _ENTRY: json.dumps({"format": 1, **entry}).encode(),
         }
         labels = {LABELS_FILE: labels_text(names)} if names else {}
         return replace(file, metadata=metadata, attachments=labels)

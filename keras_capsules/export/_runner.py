@@ -36,6 +36,10 @@ class TFLiteModel:
         input_offset: Likewise.
         pixel_input: Whether the file takes raw pixels, and scales them itself.
         threshold: That of an `anomaly.Scorer` or of a classifier of several labels, or None.
+        channel_names: Those of a `SignalClassifier`, or None.
+        mask_zero: Whether such a model takes series that are padded with zeros.
+        image_size: That of a `CapsuleSegmenter`, or None. `predict` does not apply it.
+        mask_values: Likewise.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, num_threads: int = 1) -> None:
@@ -63,6 +67,8 @@ class TFLiteModel:
         self.class_names, self.threshold = description.class_names, description.threshold
         self.input_scale, self.input_offset = description.input_scale, description.input_offset
         self.pixel_input = description.pixel_input
+        self.channel_names, self.mask_zero = description.channel_names, description.mask_zero
+        self.image_size, self.mask_values = description.image_size, description.mask_values
         self._inputs = self._run.get_input_details()
         self._outputs = self._run.get_output_details()
 

@@ -9,6 +9,11 @@ from keras_capsules.models._classifiers.efficient import efficient_capsnet
 from keras_capsules.models._classifiers.group import group_capsnet
 from keras_capsules.models._classifiers.group_classifier import GroupCapsuleClassifier
 from keras_capsules.models._classifiers.matrix import matrix_capsnet
+from keras_capsules.models._segmenters.builder import capsule_segmenter
+from keras_capsules.models._segmenters.segmenter import CapsuleSegmenter
+from keras_capsules.models._segmenters.tiles import predict_mask
+from keras_capsules.models._signals.builder import signal_capsnet
+from keras_capsules.models._signals.classifier import SignalClassifier
 from keras_capsules.models._stacked.constellation import ConstellationAutoencoder
 from keras_capsules.models._stacked.part_autoencoder import PartCapsuleAutoencoder
 from keras_capsules.models._stacked.presets import StackedPreset, stacked_preset
@@ -18,20 +23,25 @@ from keras_capsules.models._video.segmenter import VisualTextualSegmenter
 
 __all__ = [
     "CapsuleClassifier",
+    "CapsuleSegmenter",
     "ConstellationAutoencoder",
     "GroupCapsuleClassifier",
     "PartCapsuleAutoencoder",
+    "SignalClassifier",
     "StackedCapsuleAutoencoder",
     "StackedPreset",
     "TransformingAutoencoder",
     "VisualTextualSegmenter",
     "backbone_capsnet",
     "capsnet",
+    "capsule_segmenter",
     "compact_capsnet",
     "compact_cnn",
     "deepcaps",
     "efficient_capsnet",
     "group_capsnet",
     "matrix_capsnet",
+    "predict_mask",
+    "signal_capsnet",
     "stacked_preset",
 ]

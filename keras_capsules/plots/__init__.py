@@ -2,6 +2,7 @@
 
 from keras_capsules.plots._couplings import couplings
 from keras_capsules.plots._decoded import perturbations, reconstructions, separated
+from keras_capsules.plots._masks import overlays
 from keras_capsules.plots._saliency import heat_maps, saliency
 from keras_capsules.plots._scores import confusion_matrix, training_curves
 
@@ -9,6 +10,7 @@ __all__ = [
     "confusion_matrix",
     "couplings",
     "heat_maps",
+    "overlays",
     "perturbations",
     "reconstructions",
     "saliency",

@@ -117,6 +117,16 @@ def small_backbone():
     return keras.Sequential([keras.Input((None, None, 3)), *stages])
 
 
+def _pixel_capsules():
+    image = keras.Input((None, None, 2))
+    scores = layers.CapsuleActivation()(layers.PrimaryCapsule2D(3, 4, 3, padding="same")(image))
+    return keras.Model(image, {"scores": scores})
+
+
+def _segmenter(input_shape):
+    return {"input_shape": input_shape, "num_classes": 3, "filters": 2}
+
+
 def _decoder():
     return keras.Sequential([keras.layers.Dense(60, activation="sigmoid")])
 
@@ -578,9 +588,70 @@ CASES = [
             "dropout": 0.5,
         },
     ),
+    Case(
+        layers.ConvCapsule1DTranspose,
+        SEQUENCE,
+        {**SIZES, "kernel_size": (4,), "strides": (3,), "share_weights": True},
+    ),
+    Case(
+        layers.ConvCapsule2DTranspose,
+        GRID,
+        {**SIZES, **WEIGHT_OPTIONS, "kernel_size": (4, 3), "strides": (2, 2), "padding": "same"},
+    ),
+    Case(
+        layers.ConvCapsule3DTranspose,
+        Values((2, 3, 2, 2, 3)),
+        {**SIZES, "kernel_size": (2, 2, 3), "strides": (2, 1, 2), "initial_gain": 1.0},
+    ),
+    Case(
+        kc.CapsuleLayer,
+        VECTORS,
+        {**SIZES, "use_bias": True, "routing": DynamicRouting(agreement="cosine")},
+        "cosine",
+    ),
+    Case(models.capsule_segmenter, Values((18, 13, 2)), _segmenter((18, 13, 2))),
+    Case(
+        models.capsule_segmenter,
+        Values((9, 8, 1)),
+        {
+            **_segmenter((9, 8, 1)),
+            "preset": "segcaps",
+            "decoder": True,
+            "routing": DynamicRouting(2),
+        },
+        "segcaps",
+    ),
+    Case(
+        models.capsule_segmenter,
+        Values((7, 8, 9, 1)),
+        {**_segmenter((7, 8, 9, 1)), "filters": 1, "preset": "ucaps", "class_weight": (1, 2, 3)},
+        "ucaps",
+    ),
+    Case(
+        models.CapsuleSegmenter,
+        Values((5, 4, 2)),
+        {
+            "network": Fresh(_pixel_capsules),
+            "grid": (5, 4),
+            "side_multiple": 2,
+            "default_loss": "margin",
+            "class_weight": (1.0, 2.0, 0.5),
+            "ignore_class": 255,
+            "class_names": ("a", "b", "c"),
+            "image_size": (10, 8),
+            "mask_values": {"0": 0, "#ff0000": 1},
+        },
+    ),
+    Case(
+        models.signal_capsnet,
+        Values((60, 2)),
+        {**MODEL_SIZES, "input_shape": (60, 2), "mask_zero": True, "dropout": 0.5},
+    ),
 ]
 
 NOT_CASES = {
+    "SignalClassifier": "what `signal_capsnet` builds",
+    "predict_mask": "a function; tests/models/segmenters checks it",
     "compact_cnn": "a baseline of stock layers; test_overlapping_objects.py checks its size",
     "StackedPreset": "a dataclass",
     "stacked_preset": "gives a dataclass; tests/models/stacked trains each",

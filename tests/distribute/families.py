@@ -44,6 +44,8 @@ def data(name, count):
     labels = np.arange(count, dtype="int32") % 3
     if name.startswith("VisualTextual"):
         return x, {"mask": (x["video"][..., 0] > 0.6).astype("float32"), "label": labels}
+    if name.startswith(("capsule_segmenter", "CapsuleSegmenter")):
+        return x, (x[..., 0] * 2.9).astype("int32")
     if name.startswith("Transforming"):
         return x, x[0]
     return x, None if "Autoencoder" in name else labels

@@ -7,8 +7,10 @@ import keras
 
 from keras_capsules._common.arguments import spelled
 from keras_capsules._common.backend import is_on_tensorflow
+from keras_capsules._common.export_hooks import needs_float_input
 from keras_capsules.export._conversion.child import convert_in_child
 from keras_capsules.export._conversion.convert import MODES, Conversion, convert
+from keras_capsules.export._conversion.model_copy import all_layers
 from keras_capsules.export._conversion.scopes import add_layer_scope, name_after_layers, stays_float
 from keras_capsules.export._description import Description
 from keras_capsules.export._inputs import Samples
@@ -43,7 +45,13 @@ def assemble(
                 "`stateful=False` to any recurrent layer, or export with "
                 f"{spelled('quantization', 'dynamic_range')}."
             )
-        graph, counterparts = quantized(graph, mode.integer_dtype, conversion.samples, stays_float)
+        graph, counterparts = quantized(
+            graph,
+            mode.integer_dtype,
+            conversion.samples,
+            stays_float,
+            float_input=any(map(needs_float_input, all_layers(model))),
+        )
 
     def find_loss(samples: Samples, outputs: list[str]) -> PrecisionLoss | None:
         if mode.integer_dtype:

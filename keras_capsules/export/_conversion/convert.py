@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from keras_capsules._common.arguments import spelled
+from keras_capsules._common.export_hooks import needs_float_input
 from keras_capsules._common.files import WriteError, naming_failed_write
 from keras_capsules._common.forms import use_form
 from keras_capsules._common.types import Tensor
@@ -121,7 +122,8 @@ def _copy_to_trace(model: keras.Model, float_routing: bool) -> keras.Model:
     for layer in all_layers(model):
         if not isinstance(layer, keras.Model):
             call = call_in_2d(layer) or layer.call
-            layer.call = in_scopes(call, layer.name, stays_float=layer in float_layers)
+            stays_float = layer in float_layers or needs_float_input(layer)
+            layer.call = in_scopes(call, layer.name, stays_float=stays_float)
     return model
 
 

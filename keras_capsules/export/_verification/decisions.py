@@ -61,6 +61,8 @@ def output_kinds(model: keras.Model, outputs: Samples, num_names: int) -> dict[s
     info = output_info(model)
     if info.kind == "mask":
         return dict.fromkeys(outputs, OutputKind((Decision(0.5, is_mask=True),)))
+    if info.kind == "pixel_scores":
+        return dict.fromkeys(outputs, OutputKind((Decision(),)))
     if info.kind == "anomaly_score" or info.threshold is not None:
         rules = () if info.threshold is None else (Decision(info.threshold),)
         return dict.fromkeys(outputs, OutputKind(rules))

@@ -120,7 +120,11 @@ def test_input_by_name_and_a_summary_that_shows_the_capsules(rng, capsys):
 
 @pytest.mark.parametrize(
     "name",
-    [x for x in kc.models.__all__ if x.endswith(("net", "caps")) and x != "backbone_capsnet"],
+    [
+        x
+        for x in kc.models.__all__
+        if x.endswith(("net", "caps")) and not x.startswith(("backbone", "signal"))
+    ],
 )
 def test_builders_share_their_options(name):
     build = getattr(kc.models, name)

@@ -27,9 +27,14 @@ from keras_capsules.export._tflite.simplify import with_transposes_absorbed, wit
 
 
 def quantized(
-    graph: Graph, dtype: str, samples: Samples, is_float: Callable[[Op], bool]
+    graph: Graph,
+    dtype: str,
+    samples: Samples,
+    is_float: Callable[[Op], bool],
+    *,
+    float_input: bool = False,
 ) -> tuple[Graph, dict[Value, Value]]:
-    """Returns `graph` in `dtype`, but for the ops that `is_float` picks.
+    """Returns `graph` in `dtype`, but for the ops that `is_float` picks, and a `float_input`.
 
     Also returns the tensor in the new graph that stands for each float one.
     """
@@ -53,7 +58,7 @@ def quantized(
     ranges = effective_ranges(graph, observed, integer_type, stays_float)
     new = IntegerGraph(ranges, integer_type, means)
     check_ops(new, [op for op in graph.ops if op.touches_float and op not in stays_float])
-    inputs = {name: new.output_for(each) for name, each in graph.inputs.items()}
+    inputs = {name: x if float_input else new.output_for(x) for name, x in graph.inputs.items()}
     for op in graph.ops:
         if op in stays_float or not op.touches_float:
             new.keep(op)

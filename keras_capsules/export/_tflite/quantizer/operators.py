@@ -20,6 +20,9 @@ from keras_capsules.export._tflite.quantizer.piecewise import add_function, add_
 _TABLE_REACH = 4096
 # Up to this length, a uniform softmax output is at least eight int8 levels above zero.
 _SHORT_SOFTMAX = 32
+# On an Ethos-U55, each row of a softmax takes 200 bytes of SRAM or more, and a segmenter has one
+# row for each pixel.
+_FEW_SOFTMAX_ROWS = 2048
 # A channel's own scale takes 24 bytes in the file, which a group with fewer weights is not worth.
 _FEW_WEIGHTS = 64
 
@@ -155,7 +158,8 @@ def _suits_builtin_softmax(graph: IntegerGraph, result: Value) -> bool:
     """Its output has steps of 1/256, which is a whole coupling among 200 parents."""
     length = result.shape[-1]
     is_fine_enough = length <= _SHORT_SOFTMAX or graph.ranges[result].high >= 0.5
-    return is_fine_enough and length < kernels.MICRO_SOFTMAX_LIMIT
+    has_few_rows = abs(math.prod(result.shape[:-1])) <= _FEW_SOFTMAX_ROWS
+    return is_fine_enough and has_few_rows and length < kernels.MICRO_SOFTMAX_LIMIT
 
 
 def _softmax(graph: IntegerGraph, op: Op) -> None:

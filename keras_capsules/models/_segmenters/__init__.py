@@ -1,0 +1,1 @@
+"""Models that give each pixel or voxel a class."""
