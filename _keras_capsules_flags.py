@@ -17,9 +17,11 @@ MODELS = (
     "matrix_capsnet",
     "group_capsnet",
     "compact_cnn",
+    "segcaps",
+    "ucaps",
 )
 RECIPES = ("quick", "accurate", "photos")
-TASKS = ("classification", "anomaly")
+TASKS = ("classification", "anomaly", "segment", "signal")
 CHANGES = (
     "shift",
     "rotate",
@@ -96,7 +98,13 @@ def _add_data_flags(train: Any) -> None:
         type=_image_size,
         metavar="SIZE",
         help="a side, or HEIGHTxWIDTH, to stretch images to (default: their own, up to 64 for "
-        "image files, and 224 for a backbone)",
+        "image files unless they have masks, and 224 for a backbone)",
+    )
+    train.add_argument(
+        "--patch-size",
+        type=_image_size,
+        metavar="SIZE",
+        help="what a segmenter sees at once (default: whole images up to 256, and else 128)",
     )
     train.add_argument(
         "--augment",
@@ -134,7 +142,8 @@ def _add_model_flags(train: Any) -> None:
         default=TASKS[0],
         choices=TASKS,
         metavar="NAME",
-        help="classification (the default), or anomaly, which learns from good images alone",
+        help="classification (the default); anomaly, which learns from good images alone; segment, "
+        "for images with masks; or signal, for series in CSV files or a .npz file",
     )
     train.add_argument(
         "--false-alarm-rate",
@@ -167,8 +176,8 @@ def _add_model_flags(train: Any) -> None:
         default=MODELS[0],
         choices=MODELS,
         metavar="NAME",
-        help=f"{', '.join(MODELS)} (default: %(default)s); on a backbone, compact_cnn is a "
-        "linear head",
+        help=f"{', '.join(MODELS)} (default: %(default)s); compact_cnn is the same without "
+        "capsules for any task, and the last two are for --task segment",
     )
     train.add_argument(
         "--recipe",
@@ -239,6 +248,34 @@ def _add_label_flags(command: Any) -> None:
         "--label-columns", nargs="+", metavar="NAME", help="in --labels, if that is ambiguous"
     )
     command.add_argument("--file-column", metavar="NAME", help="likewise, that of the file names")
+    command.add_argument(
+        "--masks",
+        nargs="+",
+        metavar="PATTERN",
+        help="the name of the masks' folders, or a pattern for their files, if that is ambiguous",
+    )
+    command.add_argument(
+        "--classes",
+        nargs="+",
+        metavar="VALUE=NAME",
+        help="names each value in the masks, as in 0=road '#ff0000=car' (default: the values)",
+    )
+    command.add_argument(
+        "--void",
+        nargs="+",
+        metavar="VALUE",
+        help="of pixels that have no label (default: 255, if the others are small indices)",
+    )
+    _add_columns_flag(command)
+
+
+def _add_columns_flag(command: Any) -> None:
+    command.add_argument(
+        "--columns",
+        nargs="+",
+        metavar="NAME",
+        help="the headings or numbers of a signal's channels (default: all but a time or a label)",
+    )
 
 
 def _add_normal_flag(command: Any) -> None:
@@ -251,7 +288,7 @@ def _add_normal_flag(command: Any) -> None:
 
 
 def _add_evaluate(commands: Any) -> Any:
-    evaluate = _add_model_command(commands, "evaluate", "measure a model on labelled images")
+    evaluate = _add_model_command(commands, "evaluate", "measure a model on labelled data")
     evaluate.add_argument("--data", required=True, metavar="NAME_OR_PATH", help="as for train")
     _add_label_flags(evaluate)
     _add_normal_flag(evaluate)
@@ -264,13 +301,16 @@ def _add_evaluate(commands: Any) -> Any:
 
 
 def _add_predict(commands: Any) -> Any:
-    predict = _add_model_command(commands, "predict", "name the class of each image")
+    predict = _add_model_command(
+        commands, "predict", "name the class of each image or series, or write masks"
+    )
     predict.add_argument(
         "files",
         type=Path,
         nargs="+",
         metavar="FILES_OR_FOLDER",
-        help="image files, folders of them, or an array of images in a .npy or .npz file",
+        help="image files, folders of them, or an array in a .npy or .npz file; for signals, CSV "
+        "files too",
     )
     predict.add_argument(
         "--top", type=_whole_number(1), metavar="N", help="give the N best classes of each image"
@@ -284,6 +324,10 @@ def _add_predict(commands: Any) -> Any:
     predict.add_argument(
         "--heat-maps", type=Path, metavar="DIR", help="for anomalies, also draw where they are"
     )
+    predict.add_argument(
+        "--out", type=Path, metavar="DIR", help="for a segmenter's masks (default: predicted)"
+    )
+    _add_columns_flag(predict)
     return predict
 
 

@@ -42,6 +42,8 @@ nav:
   - How to:
       - how-to/own-data.md
       - how-to/defects.md
+      - how-to/segmentation.md
+      - how-to/signals.md
       - how-to/class-head.md
       - how-to/custom-loop.md
       - how-to/distribution.md

@@ -68,6 +68,8 @@ def test_example(script, tmp_path):
     elif script.stem == "visual_textual":
         # So short a run finds the actors, but cannot yet tell them apart.
         assert results["routing"]["mean_iou"] > 0.2
+    elif script.stem == "segmentation":
+        assert results["int8_test_dice"] > 0.7
     elif script.stem == "anomaly_detection":
         for method, mean in results["mean"].items():
             assert mean["auc"] > 0.8

@@ -23,7 +23,9 @@ def about_the_data(data: Dataset, settings: Mapping[str, Any]) -> Iterator[str]:
         )
 
 
-def about_overfitting(data: Dataset, results: Mapping[str, Any]) -> Iterator[str]:
+def about_overfitting(
+    data: Dataset, results: Mapping[str, Any], samples: str = "images"
+) -> Iterator[str]:
     history = results["history"]
     if "accuracy" not in history:
         return
@@ -40,15 +42,15 @@ def about_overfitting(data: Dataset, results: Mapping[str, Any]) -> Iterator[str
     elif isinstance(data.x_train, ImageFiles):
         remedies.append(f"--backbone {USUAL_BACKBONE}")
     if not results["augment"]:
-        remedies.append("--augment")
+        remedies += ["--augment"] * (samples == "images")
     elif "flip" not in results["augment"] and ("backbone" in results) == ("fine_tune" in results):
         remedies.append("--flip, if left and right do not matter")
     if "best_epoch" not in results:
         remedies.append("--patience 5, which keeps the best epoch")
     kept = f" The weights are those of epoch {epoch + 1}." * ("best_epoch" in results)
     yield (
-        f"The model overfits: it reaches {seen:.0%} on its training images, but {unseen:.0%} on "
-        f"others.{kept} Try {'; or '.join([*remedies, 'more images'])}."
+        f"The model overfits: it reaches {seen:.0%} on its training {samples}, but {unseen:.0%} on "
+        f"others.{kept} Try {'; or '.join([*remedies, f'more {samples}'])}."
     )
 
 
@@ -61,11 +63,12 @@ def suggested_min_score(validation: Scored) -> float:
     return math.floor(100 * float(best[order[last]])) / 100
 
 
-def about_min_score(min_score: float, test: Scored) -> Iterator[str]:
+def about_min_score(min_score: float, test: Scored, samples: str) -> Iterator[str]:
     is_sure = test.scores.max(1) >= min_score
     if is_sure.any() and not is_sure.all():
         accuracy = np.mean((test.answers == test.y)[is_sure])
         yield (
             f"Validation suggests `predict --min-score {min_score:g}`. The file is then unsure of "
-            f"{1 - is_sure.mean():.1%} of the test images, and right on {accuracy:.2%} of the rest."
+            f"{1 - is_sure.mean():.1%} of the test {samples}, and right on {accuracy:.2%} of the "
+            "rest."
         )

@@ -105,4 +105,6 @@ def _costs(history: History) -> Array:
     """Prefers accuracy to the loss, which rises with a model's confidence while it still gains."""
     if "val_accuracy" in history:
         return np.asarray(np.subtract(1, history["val_accuracy"]).clip(0, 1))
+    if "val_dice" in history:
+        return np.asarray(np.subtract(1, history["val_dice"]))
     return np.asarray(np.nan_to_num(history["val_loss"], nan=np.inf))

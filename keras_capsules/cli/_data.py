@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -20,10 +21,16 @@ _IMAGES_AT_ONCE = 64
 def checksum(data: Dataset) -> str:
     """Returns a checksum of the training split, by which a run recognises its data."""
     # Run folders of format 1 hold the checksum of image files as they decode in 8 bits.
-    images, value = in_eight_bits(data.x_train), 0
-    for start in range(0, len(images), _IMAGES_AT_ONCE):
-        value = zlib.crc32(images[start : start + _IMAGES_AT_ONCE].tobytes(), value)
-    return f"{zlib.crc32(data.y_train.tobytes(), value):08x}"
+    value = 0
+    for part in (in_eight_bits(data.x_train), data.y_train):
+        for start in range(0, len(part), _IMAGES_AT_ONCE):
+            value = zlib.crc32(part[start : start + _IMAGES_AT_ONCE].tobytes(), value)
+    return f"{value:08x}"
+
+
+def sample_count(x: Any) -> int:
+    """Counts images, and not the tiles that they are cut into."""
+    return len(getattr(x, "whole", x))
 
 
 def calibration_sample(count: int, seed: int = 0) -> Array:

@@ -12,10 +12,11 @@ import numpy as np
 
 from keras_capsules._common.arguments import invalid
 from keras_capsules._common.saving import load_model
-from keras_capsules.cli._recipe import DEFAULT_MODEL, HEADS
+from keras_capsules.cli._recipe import DEFAULT_MODEL, HEADS, SEGMENT, TASK_MODELS
 from keras_capsules.cli._run_folder import KERAS_FILE
-from keras_capsules.cli._saved import model_file, results_beside
+from keras_capsules.cli._saved import layout_of, model_file, results_beside
 from keras_capsules.datasets import Dataset
+from keras_capsules.datasets._signals.load import Layout
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,12 @@ class EarlierRun:
 
     @property
     def channels(self) -> int:
-        return int(self.results["image_shape"][2])
+        return int(self.results["image_shape"][-1])
+
+    @property
+    def layout(self) -> Layout:
+        """The series that a signal model takes."""
+        return layout_of(load_model(self.path))
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -54,23 +60,39 @@ class EarlierRun:
     def applied_to(self, given: argparse.Namespace) -> argparse.Namespace:
         """Fills in the flags that shape the model, and refuses other values for them."""
         results, arguments = self.results, argparse.Namespace(**vars(given))
+        task = results.get("task", "")
         kept = {
             **{name: results.get(name) for name in ("model", "recipe", "decoder", "backbone")},
             "image_size": tuple(results["image_shape"][:2]),
-            "task": "anomaly" if results.get("task") == "anomaly" else "classification",
+            "task": task if task in ("anomaly", *TASK_MODELS) else "classification",
         }
+        if task in TASK_MODELS:
+            size = results.get("image_size")
+            kept |= {"image_size": size and tuple(size)}
+            arguments.patch_size = given.patch_size or (
+                tuple(results["image_shape"][:2]) if task == SEGMENT else None
+            )
         defaults = {"model": DEFAULT_MODEL, "task": "classification"}
         for name, value in kept.items():
             asked = getattr(given, name)
-            if (asked not in (defaults.get(name), value) and HEADS.get(asked) != value) or (
-                value is None and asked is not None
-            ):
+            if (
+                asked not in (defaults.get(name), value)
+                and TASK_MODELS.get(task, HEADS).get(asked) != value
+            ) or (value is None and asked is not None):
                 allowed = f"left out with --from, since that run has {value}"
                 raise invalid(f"--{name.replace('_', '-')}", allowed, asked)
             setattr(arguments, name, value)
         if given.validation_split is None and (results["validation_split"] or not given.patience):
             arguments.validation_split = results["validation_split"]
-        for name in ("normal", "false_alarm_rate", "balance"):
+        for name in (
+            "normal",
+            "false_alarm_rate",
+            "balance",
+            "masks",
+            "classes",
+            "void",
+            "columns",
+        ):
             setattr(
                 arguments, name, getattr(given, name) or results.get(name, getattr(given, name))
             )

@@ -11,15 +11,18 @@ from keras_capsules._common.text import printable
 from keras_capsules._common.types import Array
 from keras_capsules.cli._data import checksum, score_numbers, verification_sample
 from keras_capsules.cli._report import as_figure, in_words
-from keras_capsules.cli._saved import SavedModel, results_beside
+from keras_capsules.cli._saved import SavedModel, check_flags_fit, results_beside, with_flags_of
 from keras_capsules.cli._tables import print_csv, print_json, print_table
 from keras_capsules.cli._task import Scored, Task
 from keras_capsules.cli._tasks.anomaly import ANOMALY
-from keras_capsules.cli._tasks.classification import CLASSIFICATION
+from keras_capsules.cli._tasks.classification import CLASSIFICATION, counting
 from keras_capsules.cli._tasks.multi_label import MULTI_LABEL
+from keras_capsules.cli._tasks.segmentation import SEGMENTATION, read_for, scored_masks
+from keras_capsules.cli._tasks.signal import SIGNAL
 from keras_capsules.datasets import Dataset
 from keras_capsules.datasets._images.file_index import comparable
 from keras_capsules.datasets._images.source import Labelled, Source
+from keras_capsules.datasets._masks.legend import VOID
 from keras_capsules.export._verification.decisions import Decision
 from keras_capsules.export._verification.labels import Labels
 from keras_capsules.plots._scores import confusion_counts
@@ -27,37 +30,71 @@ from keras_capsules.plots._scores import confusion_counts
 
 def evaluate(arguments: argparse.Namespace) -> None:
     model = SavedModel(arguments)
-    has_threshold, run = model.threshold is not None, results_beside(model.path)
-    task = ANOMALY if model.is_scorer else MULTI_LABEL if has_threshold else CLASSIFICATION
+    task, run = _task_of(model), results_beside(model.path)
+    check_flags_fit(arguments, model.model, model.path)
     if arguments.normal and task is not ANOMALY:
         raise ValueError(f"--normal needs an anomaly scorer, and '{model.path}' is a classifier.")
-    source = task.read(argparse.Namespace(**vars(arguments) | {"model": model.path}), model.format)
+    arguments = with_flags_of(run, arguments)
+    source: Source
+    if task is SEGMENTATION:
+        source = read_for(arguments, model.format, model.tile, model.legend)
+    else:
+        given = argparse.Namespace(**vars(arguments) | {"model": model.path})
+        source = task.read(given, model.layout or model.format)
     numbers = np.arange(len(source.class_names)) if task is ANOMALY else _numbers(source, model)
     data = None if arguments.split == "all" else _as_split_by(run, task, source)
     split, parts = _chosen(source, arguments.split, data)
-    scores = [model.scores(x) for x, _ in parts]
-    labels = np.concatenate([_in_models_order(y, numbers, model) for _, y in parts])
-    names = source.class_names if task is ANOMALY else model.class_names
-    scored = Scored(labels, np.concatenate(scores), names, model.threshold)
-    measures, classes, extras = task.measure(scored), task.class_rows(scored), {}
-    if task is CLASSIFICATION:
-        takes_datas_names = not model.has_names and len(numbers) == len(names)
-        shown = source.class_names if takes_datas_names else names
-        _warn_of_misfit(model, parts[0][0], scores[0], numbers[parts[0][1]], shown)
-        extras = {"confusion": confusion_counts(labels, scored.answers, len(names)).tolist()}
+    if task is SEGMENTATION:
+        scored = _scored_masks(model, parts, numbers)
+    else:
+        scored = _scored(model, task, source, parts, numbers)
+    count, samples, extras = len(scored.y), task.samples, {}
+    measures, classes = task.measure(scored), counting(samples, task.class_rows(scored))
+    if task in (CLASSIFICATION, SIGNAL):
+        counts = confusion_counts(scored.y, scored.answers, len(scored.class_names))
+        extras = {"confusion": counts.tolist()}
 
     if arguments.format == "json":
-        print_json(
-            {"split": split, "images": len(labels), **measures, "classes": classes, **extras}
-        )
+        print_json({"split": split, samples: count, **measures, "classes": classes, **extras})
     elif arguments.format == "csv":
         print_csv(classes)
     else:
         print_table(classes)
-        which = f"all {len(labels):,}" if split == "all" else f"the {len(labels):,} {split}"
+        which = f"all {count:,}" if split == "all" else f"the {count:,} {split}"
         figures = ", ".join(f"{in_words(x)} {as_figure(x, measures[x])}" for x in measures)
         figures = figures[:1].upper() + figures[1:] or "No threshold and no defects to judge by"
-        print(printable(f"{figures} on {which} images of {source.origin}"))
+        print(printable(f"{figures} on {which} {samples} of {source.origin}"))
+
+
+def _task_of(model: SavedModel) -> Task:
+    if model.is_segmenter or model.layout:
+        return SEGMENTATION if model.is_segmenter else SIGNAL
+    if model.is_scorer:
+        return ANOMALY
+    return CLASSIFICATION if model.threshold is None else MULTI_LABEL
+
+
+def _scored(
+    model: SavedModel, task: Task, source: Source, parts: list[Labelled], numbers: Array
+) -> Scored:
+    scores = [model.scores(x) for x, _ in parts]
+    labels = np.concatenate([_in_models_order(y, numbers, model) for _, y in parts])
+    names = source.class_names if task is ANOMALY else model.class_names
+    if task is CLASSIFICATION:
+        takes_datas_names = not model.has_names and len(numbers) == len(names)
+        shown = source.class_names if takes_datas_names else names
+        _warn_of_misfit(model, parts[0][0], scores[0], numbers[parts[0][1]], shown)
+    return Scored(labels, np.concatenate(scores), names, model.threshold)
+
+
+def _scored_masks(model: SavedModel, parts: list[Any], numbers: Array) -> Scored:
+    images, masks = (
+        [each for part in side for each in part.whole] for side in zip(*parts, strict=True)
+    )
+    table = np.full(VOID + 1, VOID, "uint8")
+    table[: len(numbers)] = numbers
+    masks = [each.then(table.take) for each in masks]
+    return scored_masks(model.scores_of_batch, images, masks, model.tile, model.class_names)
 
 
 def _in_models_order(y: Array, numbers: Array, model: SavedModel) -> Array:

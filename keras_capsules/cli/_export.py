@@ -13,9 +13,12 @@ from keras_capsules.cli._export_data import from_data
 from keras_capsules.cli._run_folder import KERAS_FILE
 from keras_capsules.cli._saved import (
     PIXEL_SCALE,
+    check_flags_fit,
     class_names_of,
     model_file,
     results_beside,
+    takes_series,
+    with_flags_of,
 )
 from keras_capsules.export import ExportError, ExportReport, to_c_header, to_tflite
 from keras_capsules.export._targets.target import compiled_path
@@ -58,8 +61,10 @@ def _converted(source: Path, output: Path, arguments: argparse.Namespace) -> Exp
         for name in ("class_names", "input_scale", "input_offset", "min_agreement")
         if getattr(arguments, name) is not None
     }
-    is_of_a_run = source.name == KERAS_FILE and results_beside(source)
-    known: dict[str, Any] = {"input_scale": PIXEL_SCALE} if is_of_a_run else {}
+    check_flags_fit(arguments, model, source)
+    run = results_beside(source) if source.name == KERAS_FILE else {}
+    arguments = with_flags_of(run, arguments)
+    known: dict[str, Any] = {"input_scale": PIXEL_SCALE} if run and not takes_series(model) else {}
     if names := class_names_of(model, source):
         known["class_names"] = names
     known |= given

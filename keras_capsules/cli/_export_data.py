@@ -19,11 +19,18 @@ from keras_capsules.cli._saved import (
     PIXEL_SCALE,
     all_scores,
     image_format,
+    is_segmenter,
+    layout_of,
+    takes_series,
 )
 from keras_capsules.cli._tasks.anomaly import read_unlabelled, with_blemishes
 from keras_capsules.cli._tasks.classification import read
+from keras_capsules.cli._tasks.segmentation import SEGMENTATION, read_for
 from keras_capsules.datasets._images.npz import Archive
-from keras_capsules.datasets._images.source import Source
+from keras_capsules.datasets._images.pixels import Format
+from keras_capsules.datasets._images.source import Labelled, Source
+from keras_capsules.datasets._masks.legend import Legend
+from keras_capsules.datasets._signals.load import read_signals
 from keras_capsules.export._verification.labels import Labels
 
 
@@ -42,14 +49,15 @@ def from_data(
     if _is_array_file(name):
         archive = Archive(Path(name).expanduser())
         # If the model takes one image and the file has several arrays, they are images and labels.
-        if len(archive.shapes) == 1 or form.channels is None:
+        if len(archive.shapes) == 1 or (form.channels is None and not takes_series(model)):
             return _from_arrays(archive)
+    if takes_series(model):
+        return _from_series(arguments, model)
+    if is_segmenter(model):
+        return _from_tiles(arguments, model, known)
     unlabelled = read_unlabelled(arguments, form) if isinstance(model, Scorer) else None
     source = unlabelled or read(arguments, form)
-    (train, _), (test, classes) = (
-        next(source.splits[each] for each in order if each in source.splits)
-        for order in (("train", "val", "test"), ("test", "val", "train"))
-    )
+    (train, _), (test, classes) = _training_and_test(source)
     factor = known.get("input_scale", PIXEL_SCALE) / PIXEL_SCALE
     offset, rows = known.get("input_offset", 0.0), verification_sample(test.shape)
     sample = train[calibration_sample(len(train))]
@@ -68,6 +76,39 @@ def from_data(
             guesses["class_names"] = source.class_names
     guesses = {name: value for name, value in guesses.items() if name not in known}
     return options | (_confirmed(guesses, model, options, known) if guesses else {})
+
+
+def _training_and_test(source: Source) -> list[Labelled]:
+    orders = (("train", "val", "test"), ("test", "val", "train"))
+    return [next(source.splits[x] for x in order if x in source.splits) for order in orders]
+
+
+def _from_series(arguments: argparse.Namespace, model: keras.Model) -> dict[str, Any]:
+    layout = layout_of(model)
+    source = read_signals(arguments.data, arguments.columns, layout)
+    (train, _), (test, _) = _training_and_test(source)
+    steps = layout.steps or min(train.shape[1], test.shape[1])
+    return {
+        "calibration_data": train[calibration_sample(len(train)), :steps],
+        "verification_data": test[verification_sample(test.shape), :steps],
+    }
+
+
+def _from_tiles(
+    arguments: argparse.Namespace, model: keras.Model, known: dict[str, Any]
+) -> dict[str, Any]:
+    _, height, width, channels = model.input_shape
+    form = Format(model.image_size and tuple(model.image_size), channels)
+    legend = Legend(model.class_names or (), dict(model.mask_values)) if model.mask_values else None
+    source = read_for(arguments, form, (height, width) if height and width else None, legend)
+    (train, _), (test, _) = _training_and_test(source)
+    most = SEGMENTATION.export_samples(train.shape)
+    factor = known.get("input_scale", PIXEL_SCALE) / PIXEL_SCALE
+    offset = known.get("input_offset", 0.0)
+    return {
+        "calibration_data": train[calibration_sample(len(train))[:most]] * factor + offset,
+        "verification_data": test[verification_sample(test.shape)[:most]] * factor + offset,
+    }
 
 
 def _label_numbers(source: Source, model: keras.Model, names: Sequence[str] | None) -> Array | None:

@@ -1,10 +1,9 @@
 """The pictures of `predict --heat-maps`."""
 
-import itertools
 from pathlib import Path
 
 from keras_capsules import plots
-from keras_capsules._common.files import local_path, replacing
+from keras_capsules._common.files import local_path, replacing, unused_path
 from keras_capsules._common.types import Array
 from keras_capsules.cli._saved import SavedModel
 
@@ -24,9 +23,7 @@ class HeatMapWriter:
         given = Path(name)
         # An array's images are named like parts.npy[3].
         stem = given.name if name.endswith("]") else given.stem
-        endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
-        paths = (self._folder / f"{stem}{each}.png" for each in endings)
-        path = next(each for each in paths if not each.exists())
+        path = unused_path(self._folder, stem, ".png")
         with replacing(path) as temporary:
             figure = plots.heat_maps(self._model.model, self._model.scaled(image[None]))
             figure.savefig(temporary, dpi=200)

@@ -15,6 +15,8 @@ from keras_capsules.cli._task import Task
 from keras_capsules.cli._tasks import TASKS
 from keras_capsules.cli._tasks.anomaly import ANOMALY
 from keras_capsules.cli._tasks.multi_label import MULTI_LABEL
+from keras_capsules.cli._tasks.segmentation import SEGMENTATION
+from keras_capsules.cli._tasks.signal import SIGNAL
 from keras_capsules.datasets import Dataset
 from keras_capsules.datasets._images.pixels import Format
 from keras_capsules.datasets._images.source import Source
@@ -33,6 +35,10 @@ _OPTIONAL_SETTINGS = (
     "patience",
     "normal",
     "false_alarm_rate",
+    "masks",
+    "classes",
+    "void",
+    "columns",
 )
 # Trained weights need smaller steps than new ones.
 _RATE_FROM_A_RUN = 1 / 3
@@ -76,13 +82,15 @@ def make_plan(strategy: Strategy, arguments: argparse.Namespace) -> Plan:
         form = replace(form, size=backbone.image_size(form.size))
 
     task = TASKS[arguments.task]
-    source = task.read(arguments, form)
+    source = task.read(arguments, earlier.layout if earlier and task is SIGNAL else form)
     task = MULTI_LABEL if source.is_multi_label else task
 
     def planned(recipe_name: str) -> Plan:
         plan = _with_recipe(strategy, task, source, recipe_name, arguments, earlier)
         return replace(plan, backbone=backbone)
 
+    if task.name in _recipe.TASK_MODELS:
+        return planned(task.name)
     if arguments.recipe or not (source.has_files or backbone):
         return planned(arguments.recipe or _recipe.QUICK)
     # Image files once got the quick recipe unasked, and such a run must still resume.
@@ -96,18 +104,24 @@ def make_plan(strategy: Strategy, arguments: argparse.Namespace) -> Plan:
 def _checked(given: argparse.Namespace) -> argparse.Namespace:
     """Refuses flags that do not go together, and names the model that the flags come to."""
     arguments = argparse.Namespace(**vars(given))
-    is_anomaly = arguments.task == ANOMALY.name
+    is_anomaly, is_segment = arguments.task == ANOMALY.name, arguments.task == SEGMENTATION.name
     if is_anomaly:
         arguments.backbone = arguments.backbone or _recipe.USUAL_BACKBONE
     needs = {
         "--backbone": (arguments.backbone, ("fine_tune", "input_scale", "input_offset")),
         "--task anomaly": (is_anomaly, ("normal", "false_alarm_rate")),
         "--task classification": (not is_anomaly, ("fine_tune", "balance")),
+        "--task segment": (is_segment, ("masks", "classes", "void", "patch_size")),
+        "--task signal": (arguments.task == SIGNAL.name, ("columns",)),
     }
     for flag, (is_given, dependants) in needs.items():
         for name in dependants:
             if getattr(arguments, name) not in (None, False) and not is_given:
                 raise ValueError(f"--{name.replace('_', '-')} needs {flag}.")
+    if arguments.task in _recipe.TASK_MODELS:
+        arguments.model = _model_of_task(arguments)
+    elif arguments.model in _recipe.TASK_MODELS[SEGMENTATION.name].keys() - _recipe.HEADS.keys():
+        raise ValueError(f"--model {arguments.model} needs --task segment.")
     if arguments.backbone:
         heads = _recipe.ANOMALY_HEADS if is_anomaly else _recipe.HEADS
         if arguments.model not in (*heads, *heads.values()):
@@ -132,6 +146,22 @@ def _checked(given: argparse.Namespace) -> argparse.Namespace:
     return arguments
 
 
+def _model_of_task(arguments: argparse.Namespace) -> str:
+    """For a task that has models and a recipe of its own. It refuses the flags of the others."""
+    unfit = ["backbone", "labels", "label_columns", "file_column"]
+    unfit += ["recipe"] * (arguments.recipe != arguments.task)
+    unfit += ["image_size", "augment", "flip"] if arguments.task == SIGNAL.name else ["balance"]
+    for name in unfit:
+        if getattr(arguments, name) not in (None, False):
+            flag = f"--{name.replace('_', '-')}"
+            raise ValueError(f"{flag} does not apply to --task {arguments.task}. Leave it out.")
+    models = _recipe.TASK_MODELS[arguments.task]
+    if arguments.model not in (*models, *models.values()):
+        allowed = f"{' or '.join(models)} with --task {arguments.task}"
+        raise invalid("--model", allowed, arguments.model, "Leave it out.")
+    return str(models.get(arguments.model, arguments.model))
+
+
 def _with_recipe(
     strategy: Strategy,
     task: Task,
@@ -145,6 +175,8 @@ def _with_recipe(
     batch_size = arguments.batch_size or recipe.batch_size
     optional = {x: getattr(arguments, x) for x in _OPTIONAL_SETTINGS if getattr(arguments, x)}
     optional |= {} if task.name == "classification" else {"task": task.name}
+    if task is SEGMENTATION and arguments.image_size:
+        optional["image_size"] = list(arguments.image_size)
     optional |= {"group_duplicates": True} if recipe.validation_split else {}
     optional |= earlier.settings if earlier else {}
 
@@ -158,7 +190,7 @@ def _with_recipe(
             share = share if arguments.patience or task is ANOMALY else 0.0
     data = task.split(source, {"seed": arguments.seed, "validation_split": share, **optional})
     if arguments.patience and data.x_val is None:
-        raise ValueError("--patience needs validation images. Raise --validation-split.")
+        raise ValueError(f"--patience needs validation {task.samples}. Raise --validation-split.")
 
     count = len(data.x_train)
     settings = {

@@ -9,7 +9,8 @@ import numpy as np
 
 from keras_capsules._common.types import Array
 from keras_capsules.cli._heat_maps import HeatMapWriter
-from keras_capsules.cli._saved import SavedModel
+from keras_capsules.cli._predict_masks import write_masks
+from keras_capsules.cli._saved import SavedModel, check_flags_fit, results_beside, with_flags_of
 from keras_capsules.cli._tables import print_csv, print_json, print_table
 from keras_capsules.datasets._images.arrays import as_images, white_level
 from keras_capsules.datasets._images.decode import (
@@ -21,6 +22,9 @@ from keras_capsules.datasets._images.decode import (
 )
 from keras_capsules.datasets._images.npz import Archive
 from keras_capsules.datasets._images.pixels import Format
+from keras_capsules.datasets._signals.arrays import read_unlabelled_arrays
+from keras_capsules.datasets._signals.load import Layout, is_table
+from keras_capsules.datasets._signals.table import read_series
 from keras_capsules.datasets._walk import files
 
 _FILES_AT_ONCE = 32
@@ -32,15 +36,14 @@ def predict(arguments: argparse.Namespace) -> None:
     paths = [each.expanduser() for each in arguments.files]
     if missing := [each for each in paths if not each.exists()]:
         raise FileNotFoundError(f"No file or folder '{missing[0]}' exists.")
-    model, rows = SavedModel(arguments), []
+    model = SavedModel(arguments)
     _check_flags(arguments, model)
+    arguments = with_flags_of(results_beside(model.path), arguments)
     problems: list[str] = []
-    heat_maps = arguments.heat_maps and HeatMapWriter(arguments.heat_maps, model)
-    for names, images in _batches(paths, model.format, problems):
-        for name, image, scores in zip(names, images, model.scores(images), strict=True):
-            rows.append({"file": name, **_answer(scores, model, arguments)})
-            if heat_maps:
-                rows[-1]["heat_map"] = str(heat_maps.write(name, image))
+    if model.is_segmenter:
+        rows = list(write_masks(paths, model, arguments.out, problems))
+    else:
+        rows = list(_classified(paths, model, arguments, problems))
 
     if rows and arguments.format == "json":
         print_json(rows)
@@ -50,10 +53,44 @@ def predict(arguments: argparse.Namespace) -> None:
         heading = [f"{len(problems)} files were left out."] if len(problems) > 1 else []
         raise ValueError("\n".join(heading + problems))
     if not rows:
-        raise ValueError(f"'{paths[0]}' holds no images.")
+        raise ValueError(f"'{paths[0]}' holds no {'CSV files' if model.layout else 'images'}.")
+
+
+def _classified(
+    paths: list[Path], model: SavedModel, arguments: argparse.Namespace, problems: list[str]
+) -> Iterator[dict[str, Any]]:
+    heat_maps = arguments.heat_maps and HeatMapWriter(arguments.heat_maps, model)
+    if model.layout:
+        batches = _series(paths, model.layout, arguments.columns, problems)
+    else:
+        batches = _batches(paths, model.format, problems)
+    for names, samples in batches:
+        for name, sample, scores in zip(names, samples, model.scores(samples), strict=True):
+            drawn = {"heat_map": str(heat_maps.write(name, sample))} if heat_maps else {}
+            yield {"file": name, **_answer(scores, model, arguments), **drawn}
+
+
+def _series(
+    paths: list[Path], layout: Layout, columns: list[str] | None, problems: list[str]
+) -> Iterator[tuple[list[str], Array]]:
+    for path in paths:
+        for each in filter(is_table, files(path)) if path.is_dir() else [path]:
+            try:
+                is_array = each.suffix.lower() in (".npy", ".npz")
+                found = read_unlabelled_arrays(each) if is_array else [read_series(each, columns)]
+                x = layout.stacked(found)
+            except (OSError, ValueError) as error:
+                problems.append(str(error))
+            else:
+                yield [series.origin for series in found], x
 
 
 def _check_flags(arguments: argparse.Namespace, model: SavedModel) -> None:
+    check_flags_fit(arguments, model.model, model.path)
+    if model.is_segmenter and (arguments.top or arguments.min_score or arguments.heat_maps):
+        raise ValueError(
+            f"'{model.path}' is a segmenter. Leave out --top, --min-score and --heat-maps."
+        )
     for flag, value in {"--top": arguments.top, "--min-score": arguments.min_score}.items():
         if value is not None and model.is_scorer:
             raise ValueError(f"{flag} needs a classifier, and '{model.path}' scores anomalies.")
@@ -81,7 +118,8 @@ def _answer(scores: Array, model: SavedModel, arguments: argparse.Namespace) -> 
 
 def _flat(row: dict[str, Any]) -> dict[str, Any]:
     """Returns the columns of a table."""
-    columns = {key: x for key, x in row.items() if key not in ("scores", "top", _UNSURE)}
+    columns = {key: x for key, x in row.items() if key not in ("scores", "top", "shares", _UNSURE)}
+    columns |= {f"share of {name}": x for name, x in row.get("shares", {}).items()}
     if "classes" in row:
         columns["classes"] = "|".join(row["classes"])
     # The best class has its columns already, unless they may say "unsure".

@@ -16,7 +16,23 @@ LINEAR_HEAD = "backbone_linear"
 # What each value of --model comes to on a backbone.
 HEADS = {DEFAULT_MODEL: "backbone_capsnet", WITHOUT_CAPSULES: LINEAR_HEAD}
 ANOMALY_HEADS = {DEFAULT_MODEL: "feature_autoencoder"}
-WITHOUT_DECODER = (WITHOUT_CAPSULES, *HEADS.values(), *ANOMALY_HEADS.values())
+SEGMENT, SIGNAL, SIGNAL_CNN = "segment", "signal", "signal_cnn"
+# These tasks have a recipe of their own name, and this is what --model comes to in each.
+TASK_MODELS = {
+    SEGMENT: {
+        DEFAULT_MODEL: "capsule_segmenter",
+        WITHOUT_CAPSULES: "unet",
+        "segcaps": "segcaps",
+        "ucaps": "ucaps",
+    },
+    SIGNAL: {DEFAULT_MODEL: "signal_capsnet", WITHOUT_CAPSULES: SIGNAL_CNN},
+}
+WITHOUT_DECODER = (
+    WITHOUT_CAPSULES,
+    *HEADS.values(),
+    *ANOMALY_HEADS.values(),
+    *TASK_MODELS[SIGNAL].values(),
+)
 USUAL_BACKBONE = "hf://timm/resnet18.a1_in1k"
 FEW_PHOTOS = 5000
 
@@ -140,7 +156,28 @@ _HEAD = Recipe(
     2e-3, {}, batch_size=32, augment=("resize_filter",), images_to_see=50_000, validation_split=0.1
 )
 FINE_TUNING = Recipe(2e-4, {}, augment=(*_PHOTO_CHANGES, "crop"))
+_SEGMENTER = Recipe(
+    2e-2,
+    {},
+    optimizer_class=ConvMuon,
+    batch_size=8,
+    augment=("shift", "rotate", "zoom", "brightness", "contrast"),
+    images_to_see=50_000,
+    min_steps=3000,
+    validation_split=0.1,
+)
+_PUBLISHED_SEGMENTER = replace(
+    _SEGMENTER, peak_learning_rate=1e-3, optimizer_class=keras.optimizers.AdamW, decoder=True
+)
+_SERIES = Recipe(5e-3, {"dropout": 0.2}, batch_size=16, images_to_see=100_000, min_steps=1000)
 RECIPES = {
+    SEGMENT: {
+        "capsule_segmenter": _SEGMENTER,
+        "unet": replace(_SEGMENTER, model_options={"preset": "unet"}),
+        "segcaps": replace(_PUBLISHED_SEGMENTER, model_options={"preset": "segcaps"}),
+        "ucaps": replace(_PUBLISHED_SEGMENTER, model_options={"preset": "ucaps"}),
+    },
+    SIGNAL: dict.fromkeys(TASK_MODELS[SIGNAL].values(), _SERIES),
     QUICK: {DEFAULT_MODEL: _QUICK, **_OTHER_FAMILIES, WITHOUT_CAPSULES: _QUICK},
     "accurate": {DEFAULT_MODEL: _ACCURATE, WITHOUT_CAPSULES: _ACCURATE},
     PHOTOS: {

@@ -7,6 +7,7 @@ from typing import Any
 from keras_capsules import plots
 from keras_capsules._common.files import replacing
 from keras_capsules._common.types import Array
+from keras_capsules.cli._data import sample_count
 from keras_capsules.cli._page import Markup, page, picture, section, table, thumbnail
 from keras_capsules.cli._run_folder import KERAS_FILE, REPORT_FILE, TFLITE_FILE
 from keras_capsules.cli._tables import Rows
@@ -16,6 +17,14 @@ from keras_capsules.export import ExportReport
 from keras_capsules.plots._drawing import as_rgb
 
 _MISTAKES = 12
+# These are shown as numbers from 0 to 1, and all other figures as percentages.
+_INDICES = {
+    "auc": "AUC",
+    "f1": "F1",
+    "dice": "Dice",
+    "iou": "IoU",
+    "dice_if_everywhere": "Dice if everywhere",
+}
 
 
 def write_report(
@@ -32,11 +41,11 @@ def write_report(
 
 
 def in_words(key: str) -> str:
-    return key.upper() if key in ("auc", "f1") else key.replace("_", " ")
+    return _INDICES.get(key, key.replace("_", " "))
 
 
 def as_figure(key: str, value: float, digits: int = 2) -> str:
-    return f"{value:.3f}" if key in ("auc", "f1") else f"{value:.{digits}%}"
+    return f"{value:.3f}" if key in _INDICES else f"{value:.{digits}%}"
 
 
 def class_table(rows: Rows) -> Markup:
@@ -91,8 +100,9 @@ def _files(run: Run, exported: ExportReport, measures: Sequence[str], folder: Pa
         for name, numbers, prefix, agreement in files
     ]
     caption = (
-        f"Trained on {len(data.x_train):,} images, and tested on {len(data.x_test):,} others. The "
-        f"TFLite file's ops are {', '.join(exported.ops)}."
+        f"Trained on {sample_count(data.x_train):,} {run.samples}, and tested on "
+        f"{sample_count(data.x_test):,} others. The TFLite file's ops are "
+        f"{', '.join(exported.ops)}."
     )
     return section("Export", caption, table(rows, list(rows[0])[2:]))
 
@@ -101,7 +111,7 @@ def _training(run: Run, advice: Sequence[str]) -> Markup:
     results, best = run.results, run.results.get("best_epoch")
     epochs = len(results["history"]["loss"])
     sentences = [
-        f"{results['weights']:,} weights, on images of {'x'.join(map(str, run.data.input_shape))}.",
+        f"{results['weights']:,} weights, on inputs of {'x'.join(map(str, run.data.input_shape))}.",
         f"{epochs} epochs in batches of {results['batch_size']} took "
         f"{results['train_seconds']:,.0f} seconds, with seed {results['seed']}.",
         f"The backbone is {Path(results['backbone']).name}." if "backbone" in results else "",

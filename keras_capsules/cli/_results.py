@@ -4,7 +4,6 @@ import json
 import os
 import warnings
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +11,13 @@ import keras
 
 from keras_capsules import datasets, export
 from keras_capsules._common.backend import NO_TENSORFLOW, has_tensorflow
-from keras_capsules._common.export_hooks import needs_high_precision
+from keras_capsules._common.export_hooks import needs_float_input, needs_high_precision
 from keras_capsules._common.files import replacing
-from keras_capsules._common.types import Array
 from keras_capsules.cli import _advice
 from keras_capsules.cli._data import calibration_sample, verification_sample
 from keras_capsules.cli._report import as_figure, in_words, write_report
 from keras_capsules.cli._run_folder import KERAS_FILE, REPORT_FILE, RESULTS_FILE, TFLITE_FILE
-from keras_capsules.cli._saved import PIXEL_SCALE, all_scores
-from keras_capsules.cli._task import Run, Scored, Task
+from keras_capsules.cli._task import Run, Task
 from keras_capsules.export._conversion.model_copy import all_layers
 from keras_capsules.export._verification.decisions import Decision
 from keras_capsules.export._verification.labels import Labels
@@ -37,9 +34,8 @@ def write_results(
     task.calibrate(model, data, facts)
     _save(model, folder)
     threshold = getattr(model, "threshold", None)
-    test = Scored(
-        data.y_test, all_scores(model.predict_on_batch, data.x_test), data.class_names, threshold
-    )
+    names = data.class_names
+    test = task.score(model.predict_on_batch, data.x_test, data.y_test, names, threshold)
     measures = task.measure(test)
     if not has_tensorflow():
         name, value = next(iter(measures.items()))
@@ -49,20 +45,29 @@ def write_results(
             "will only export."
         )
     print("Exporting to int8 and testing the file", flush=True)
-    sample = data.x_train[calibration_sample(len(data.x_train), facts["seed"])]
+    most = task.export_samples(data.x_train.shape)
+    sample = data.x_train[calibration_sample(len(data.x_train), facts["seed"])[:most]]
+    checked = data.x_test[verification_sample(data.x_test.shape, _MAX_VERIFIED_VALUES)[:most]]
+    options = {
+        "calibration_data": task.calibration_images(sample),
+        "verification_data": checked,
+        "class_names": names if len(model.output_shape) > 1 else None,
+        "input_scale": task.input_scale,
+    }
     # Export's warnings are held back and shown last, where the user will see them.
     with warnings.catch_warnings(record=True) as held_warnings:
         warnings.simplefilter("always", export.ExportWarning)
-        exported = _exported(model, data, test, folder, task.calibration_images(sample))
+        exported = _exported(model, folder / TFLITE_FILE, options)
+    if any(map(needs_float_input, all_layers(model))):
+        print("The channels differ too much to share one int8 scale, so the file takes floats")
     task.calibrate_file(exported.path, data, facts)
     file = export.TFLiteModel(exported.path, num_threads=min(os.cpu_count() or 1, 4))
-    by_file = replace(test, scores=all_scores(file.predict, data.x_test), threshold=file.threshold)
-    is_same = (by_file.answers == test.answers).reshape(len(test.y), -1).all(1)
+    by_file = task.score(file.predict, data.x_test, data.y_test, names, file.threshold)
     results = {
         "format": _RESULTS_FORMAT,
         **{f"test_{name}": value for name, value in measures.items()},
         **{f"tflite_{name}": value for name, value in task.measure(by_file).items()},
-        "tflite_agreement": float(is_same.mean()),
+        "tflite_agreement": by_file.agreement_with(test),
         "tflite_bytes": exported.path.stat().st_size,
         "tflite_quantization": exported.quantization,
         **(
@@ -72,16 +77,16 @@ def write_results(
         ),
         **facts,
     }
-    advice = [*_advice.about_overfitting(data, results)]
-    if threshold is None and data.x_val is not None:
-        validation = replace(test, y=data.y_val, scores=all_scores(file.predict, data.x_val))
+    advice = [*_advice.about_overfitting(data, results, task.samples)]
+    if test.has_class_scores and data.x_val is not None:
+        validation = task.score(file.predict, data.x_val, data.y_val, names, None)
         results["suggested_min_score"] = _advice.suggested_min_score(validation)
-        advice += _advice.about_min_score(results["suggested_min_score"], by_file)
+        advice += _advice.about_min_score(results["suggested_min_score"], by_file, task.samples)
     with replacing(folder / RESULTS_FILE) as temporary:
         temporary.write_text(json.dumps(results, indent=2) + "\n")
 
     _print_figures(results, measures, folder)
-    run = Run(model, data, test, results)
+    run = Run(model, data, test, results, task.samples)
     write_report(run, exported, list(measures), advice, task.report(run), folder)
     print(f"{'Pictures':30}{folder / REPORT_FILE}", *(f"\n{each}" for each in advice), sep="\n")
     for each in held_warnings:
@@ -94,10 +99,10 @@ def write_results(
             stacklevel=1,
         )
     labels = Labels("scores", data.y_test, Decision(), data.class_names)
-    if threshold is None and labels.is_near_chance(test.scores):
+    if test.has_class_scores and labels.is_near_chance(test.scores):
         warnings.warn(
             "The model's test accuracy is near chance. Train for more --epochs, or check that the "
-            "images and their classes belong together.",
+            f"{task.samples} and their classes belong together.",
             stacklevel=1,
         )
 
@@ -111,29 +116,14 @@ def _save(model: keras.Model, folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
-def _exported(
-    model: keras.Model, data: datasets.Dataset, test: Scored, folder: Path, calibration: Array
-) -> export.ExportReport:
-    def in_mode(quantization: str) -> export.ExportReport:
-        return export.to_tflite(
-            model,
-            folder / TFLITE_FILE,
-            quantization=quantization,
-            calibration_data=calibration,
-            verification_data=data.x_test[
-                verification_sample(data.x_test.shape, _MAX_VERIFIED_VALUES)
-            ],
-            class_names=data.class_names if test.scores.ndim > 1 else None,
-            input_scale=PIXEL_SCALE,
-        )
-
+def _exported(model: keras.Model, path: Path, options: dict[str, Any]) -> export.ExportReport:
     try:
-        return in_mode("int8")
+        return export.to_tflite(model, path, quantization="int8", **options)
     except export.ExportError:
         if not any(map(needs_high_precision, all_layers(model))):
             raise
     print("This model's routing loses too much in int8, so the file is int16x8", flush=True)
-    return in_mode("int16x8")
+    return export.to_tflite(model, path, quantization="int16x8", **options)
 
 
 def _print_figures(results: dict[str, Any], measures: Iterable[str], folder: Path) -> None:

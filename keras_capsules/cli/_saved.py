@@ -17,19 +17,28 @@ from keras_capsules._common.types import Array
 from keras_capsules.anomaly import Scorer
 from keras_capsules.cli._run_folder import BACKUP_FOLDER, KERAS_FILE, RESULTS_FILE, usable_model
 from keras_capsules.datasets._images.pixels import Format
+from keras_capsules.datasets._masks.legend import VOID, Legend
+from keras_capsules.datasets._signals.load import Layout
 from keras_capsules.export import TFLiteModel
 from keras_capsules.export._verification.scale_check import sign_of_other_scale
+from keras_capsules.models import CapsuleSegmenter, SignalClassifier
 
 # `datasets.load` gives pixels in 0..1, and image files hold 0..255.
 PIXEL_SCALE = 1 / 255
 
 _PROBED_IMAGES = 32
+_USUAL_TILE = 128
 _MAX_IMAGES_AT_ONCE = 128
 _MAX_PIXELS_AT_ONCE = 2**19
 
 
 class SavedModel:
-    """A classifier or an anomaly scorer. It takes images in 0..1, whatever its own scale."""
+    """A classifier, an anomaly scorer or a segmenter. It takes images in 0..1, or raw series.
+
+    Attributes:
+        layout: The series that it takes, or None if it takes images.
+        format: The images that it takes. A segmenter's may have any size.
+    """
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.path = model_file(arguments.model)
@@ -44,12 +53,18 @@ class SavedModel:
             is_of_a_run = self.path.name == KERAS_FILE and results_beside(self.path)
             scale = PIXEL_SCALE if is_of_a_run or class_names_of(classifier, self.path) else None
         self.model = model
+        self.layout = layout_of(model) if takes_series(model) else None
+        self.is_segmenter = is_segmenter(model)
         self.format, count = self._checked_shapes(model)
         self.is_scorer, self.threshold = not count, getattr(model, "threshold", None)
 
         names = arguments.class_names or class_names_of(model, self.path)
         self.has_names = names is not None
         self.class_names = checked_names(names or range(count), count)
+        if self.is_segmenter and count == 1:
+            self.class_names = ("background", *(names or ["foreground"]))
+        if self.layout:
+            scale = _refuse_scaling(arguments, self.path)
         if scale is None and arguments.input_scale is None:
             warnings.warn(
                 f"'{self.path}' does not say how to scale pixels, so it gets them from 0 to 1. "
@@ -58,6 +73,7 @@ class SavedModel:
             )
         # Class names suggest that the command trained it on 0..1, but a user can set them too.
         is_assumed = scale and arguments.input_scale is None and isinstance(model, keras.Model)
+        is_assumed = is_assumed and not (self.layout or self.is_segmenter)
         self._model_to_check = model if is_assumed and not results_beside(self.path) else None
         is_scaled = arguments.input_scale is not None or arguments.input_offset is not None
         if is_scaled and getattr(model, "pixel_input", False):
@@ -68,7 +84,26 @@ class SavedModel:
         self._factor = (arguments.input_scale or scale or PIXEL_SCALE) / PIXEL_SCALE
         self._offset = offset if arguments.input_offset is None else arguments.input_offset
 
+    @property
+    def tile(self) -> tuple[int, int]:
+        """What a segmenter sees at once."""
+        _, height, width, _ = self.model.input_shape
+        return height or _USUAL_TILE, width or _USUAL_TILE
+
+    @property
+    def legend(self) -> Legend:
+        """A segmenter that recorded no values takes indices, or 0 and 255 for two classes."""
+        count = len(self.class_names)
+        usual = {"0": 0, "255": 1, "1": 1} if count == 2 else {str(x): x for x in range(count)}
+        values = getattr(self.model, "mask_values", None) or {"255": VOID} | usual
+        return Legend(self.class_names, dict(values))
+
+    def scores_of_batch(self, images: Array) -> Any:
+        return self._predict(self.scaled(images))
+
     def scores(self, images: Any) -> Array:
+        if self.layout:
+            return _scores_by_windows(self._predict, images, self.layout)
         model, self._model_to_check = self._model_to_check, None
         if model and (sign := sign_of_other_scale(model, self.scaled(images[:_PROBED_IMAGES]))):
             warnings.warn(
@@ -76,7 +111,7 @@ class SavedModel:
                 f"{sign}. If that was 0 to 255, pass --input-scale 1.",
                 stacklevel=1,
             )
-        return all_scores(lambda x: self._predict(self.scaled(x)), images)
+        return all_scores(self.scores_of_batch, images)
 
     def scaled(self, images: Array) -> Array:
         return np.asarray(images * self._factor + self._offset)
@@ -87,6 +122,11 @@ class SavedModel:
     def _checked_shapes(self, model: Any) -> tuple[Format, int]:
         takes, gives = (getattr(model, name, None) for name in ("input_shape", "output_shape"))
         form = image_format(model)
+        if self.is_segmenter:
+            size = getattr(model, "image_size", None)
+            return Format(size and (size[0], size[1]), form.channels), model.output_shape[-1]
+        if self.layout:
+            return form, model.output_shape[-1]
         if form.size and gives == (None,):
             return form, 0
         if form.size is None or not isinstance(gives, tuple) or len(gives) != 2 or gives[1] < 2:
@@ -95,6 +135,66 @@ class SavedModel:
                 f"more classes. Received: a model from {takes} to {gives}. Run it from Python."
             )
         return form, gives[1]
+
+
+def takes_series(model: Any) -> bool:
+    shapes = [getattr(model, name, None) for name in ("input_shape", "output_shape")]
+    is_ours = isinstance(model, SignalClassifier | TFLiteModel)
+    return is_ours and [len(x) for x in shapes if isinstance(x, tuple)] == [3, 2]
+
+
+def is_segmenter(model: Any) -> bool:
+    """True for a model that gives each pixel of an image its scores."""
+    takes, gives = (getattr(model, name, None) for name in ("input_shape", "output_shape"))
+    if not (isinstance(takes, tuple) and isinstance(gives, tuple)):
+        return False
+    # A model that redraws its image has these shapes too, but no classes.
+    has_classes = isinstance(model, CapsuleSegmenter | TFLiteModel)
+    return has_classes and len(takes) == 4 and takes[:-1] == gives[:-1]
+
+
+def check_flags_fit(arguments: argparse.Namespace, model: Any, path: Path) -> None:
+    """Refuses the flags that are for another kind of model."""
+    needs = {
+        "a segmenter": (is_segmenter(model), ("masks", "classes", "void", "out")),
+        "a model of signals": (takes_series(model), ("columns",)),
+        "a classifier of images": (not (is_segmenter(model) or takes_series(model)), ("labels",)),
+    }
+    for kind, (fits, names) in needs.items():
+        for name in names:
+            if getattr(arguments, name, None) and not fits:
+                raise ValueError(f"--{name} needs {kind}, and '{path}' is none. Leave it out.")
+
+
+def with_flags_of(run: dict[str, Any], arguments: argparse.Namespace) -> argparse.Namespace:
+    """Repeats the run's choice of columns, which settles what its channels are."""
+    columns = arguments.columns or run.get("columns")
+    is_array = Path(getattr(arguments, "data", None) or "").suffix.lower() in (".npy", ".npz")
+    return arguments if is_array else argparse.Namespace(**vars(arguments) | {"columns": columns})
+
+
+def layout_of(model: Any) -> Layout:
+    _, steps, channels = model.input_shape
+    return Layout(steps, channels, model.channel_names, model.mask_zero)
+
+
+def _refuse_scaling(arguments: argparse.Namespace, path: Path) -> float:
+    """Returns the scale that leaves an input as it is."""
+    if arguments.input_scale is not None or arguments.input_offset is not None:
+        raise ValueError(f"'{path}' takes raw series. Leave out --input-scale and --input-offset.")
+    return PIXEL_SCALE
+
+
+def _scores_by_windows(predict: Callable[[Array], Any], x: Array, layout: Layout) -> Array:
+    """A series that is longer than the model's gets the mean of windows that cover it."""
+    if (steps := layout.steps or x.shape[1]) == x.shape[1]:
+        return all_scores(predict, x)
+    means = []
+    for series in x:
+        length = max(steps, len(np.trim_zeros(series.any(1), "b")))
+        starts = np.linspace(0, length - steps, math.ceil(length / steps)).astype(int)
+        means.append(all_scores(predict, series[starts[:, None] + np.arange(steps)]).mean(0))
+    return np.array(means)
 
 
 def all_scores(predict: Callable[[Array], Any], images: Any) -> Array:

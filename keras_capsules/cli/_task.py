@@ -1,7 +1,7 @@
 """What differs between the kinds of job that the commands do."""
 
 import argparse
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,12 @@ import keras
 
 from keras_capsules._common.types import Array
 from keras_capsules.cli._page import Markup
+from keras_capsules.cli._saved import PIXEL_SCALE, all_scores
 from keras_capsules.datasets import Dataset
-from keras_capsules.datasets._images.pixels import Format
 from keras_capsules.datasets._images.source import Source
 
 Settings = Mapping[str, Any]
+Predict = Callable[[Array], Any]
 
 
 @dataclass(frozen=True)
@@ -30,15 +31,30 @@ class Scored:
     def answers(self) -> Array:
         return self.scores.argmax(-1) if self.threshold is None else self.scores > self.threshold
 
+    @property
+    def has_class_scores(self) -> bool:
+        """True if each sample has one class, and a score for each."""
+        return self.threshold is None
+
+    def agreement_with(self, other: "Scored") -> float:
+        return float((self.answers == other.answers).reshape(len(self.y), -1).all(1).mean())
+
+
+def _scored(
+    predict: Predict, x: Any, y: Any, names: tuple[str, ...], threshold: float | None
+) -> Scored:
+    return Scored(y, all_scores(predict, x), names, threshold)
+
 
 @dataclass(frozen=True)
 class Run:
-    """A trained model, with its scores on the test images."""
+    """A trained model, with its scores on the test images. `samples` is as in `Task`."""
 
     model: keras.Model
     data: Dataset
     test: Scored
     results: Mapping[str, Any]
+    samples: str = "images"
 
 
 @dataclass(frozen=True)
@@ -46,7 +62,7 @@ class Task:
     """One kind of job.
 
     Attributes:
-        read: Reads what --data names.
+        read: Reads what --data names, in a `Format` of images or a `Layout` of series.
         split: Makes the splits. The same settings give the same ones.
         build: Takes the data, the settings and the builder's options, and gives a new model.
         compile: Takes the model, or its head alone, and returns what to call `fit` on.
@@ -57,10 +73,15 @@ class Task:
         measure: Gives the figures for `results.json`, the main one first.
         class_rows: Gives the figures of each class.
         report: Gives the sections of `report.html` that are particular to the job.
+        score: Runs a model on a split. It also takes the class names and the model's threshold.
+        describe: Gives what `train` says about the data, beyond its size and classes.
+        export_samples: Takes the shape of a split, and limits how much of it export may hold.
+        samples: What messages call them.
+        input_scale: What the files store as their scale of pixels.
     """
 
     name: str
-    read: Callable[[argparse.Namespace, Format], Source]
+    read: Callable[[argparse.Namespace, Any], Source]
     split: Callable[[Source, Settings], Dataset]
     build: Callable[[Dataset, Settings, Mapping[str, Any]], keras.Model]
     compile: Callable[[keras.Model, keras.Optimizer], keras.Model]
@@ -70,6 +91,11 @@ class Task:
     calibrate: Callable[[keras.Model, Dataset, Settings], None] = lambda *_: None
     calibrate_file: Callable[[Path, Dataset, Settings], None] = lambda *_: None
     calibration_images: Callable[[Array], Array] = lambda images: images
+    score: Callable[[Predict, Any, Any, tuple[str, ...], float | None], Scored] = _scored
+    describe: Callable[[Dataset], Iterable[str]] = lambda _: ()
+    export_samples: Callable[[Sequence[int]], int | None] = lambda _: None
+    samples: str = "images"
+    input_scale: float | None = PIXEL_SCALE
 
 
 def share(part: float, whole: float) -> float | None:

@@ -17,6 +17,7 @@ from keras_capsules._common.files import WriteError
 from keras_capsules._common.text import printable
 from keras_capsules._common.types import Strategy
 from keras_capsules.cli import _advice, _recipe
+from keras_capsules.cli._data import sample_count
 from keras_capsules.cli._fit import fit, usable_folder
 from keras_capsules.cli._memory_check import check_step_fits
 from keras_capsules.cli._plan import Plan, make_plan
@@ -116,20 +117,22 @@ def _announce(strategy: Strategy, model: keras.Model, plan: Plan) -> None:
     replicas, workers = strategy.num_replicas_in_sync, len(worker_names(strategy))
     kind = device_kind().upper()
     devices = f"{replicas} {kind} replicas" if replicas > 1 else f"the {kind}"
+    samples = plan.task.samples
     classes = 1 if data.y_train.ndim == 1 and not data.y_train.any() else data.num_classes
     print(
         f"Training {settings['model']} ({model.count_params():,} weights) on "
-        f"{printable(data.name)}: {len(data.x_train):,} images of "
+        f"{printable(data.name)}: {sample_count(data.x_train):,} {samples} of "
         f"{'x'.join(map(str, data.input_shape))} in {classes} class{'es' * (classes > 1)}, with "
         f"{keras.backend.backend()} on {devices}{f' in {workers} processes' * (workers > 1)}"
     )
-    heading = "Classes, several an image" if data.y_train.ndim > 1 else "Classes"
+    heading = "Classes, several an image" if data.y_train.ndim == 2 else "Classes"
     names = ", ".join(data.class_names[: min(classes, _CLASSES_SHOWN)])
     print(printable(f"{heading}: {names}{', ...' * (classes > _CLASSES_SHOWN)}"))
     if plan.keeps_best:
-        print(f"Recipe: {settings['recipe']}. {len(data.x_val):,} other images choose the epoch.")
-    for each in _advice.about_the_data(data, settings):
-        print(each)
+        count = sample_count(data.x_val)
+        print(f"Recipe: {settings['recipe']}. {count:,} other {samples} choose the epoch.")
+    for each in (*plan.task.describe(data), *_advice.about_the_data(data, settings)):
+        print(printable(each))
     sys.stdout.flush()
     if not has_tensorflow():
         warnings.warn(f"This run will end with a .keras file alone. {NO_TENSORFLOW}", stacklevel=1)

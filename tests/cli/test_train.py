@@ -230,5 +230,5 @@ def test_the_launchers_choices_are_the_librarys():
     """It cannot import them, since that would load Keras."""
     assert tuple(each or "float32" for each in MODES) == offered.MODES
     assert set(offered.TASKS) < set(TASKS)
-    assert tuple(_recipe.RECIPES) == offered.RECIPES
-    assert tuple(_recipe.RECIPES["quick"]) == offered.MODELS
+    assert set(_recipe.RECIPES) == {*offered.RECIPES, *_recipe.TASK_MODELS}
+    assert {*_recipe.RECIPES["quick"], *_recipe.TASK_MODELS["segment"]} == set(offered.MODELS)

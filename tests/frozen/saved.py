@@ -97,6 +97,8 @@ def tiny_command():
 def _metrics(model):
     if isinstance(model, kc.models.CapsuleClassifier):
         return [kc.metrics.AllRightAccuracy()]
+    if isinstance(model, kc.models.CapsuleSegmenter):
+        return [kc.metrics.Dice(3, [1, 2], ignore_class=255)]
     if isinstance(model, kc.models.VisualTextualSegmenter):
         return [getattr(kc.metrics, each)() for each in kc.metrics.__all__ if "IoU" in each]
     return None

@@ -89,13 +89,23 @@ def rows_of_counts(
     ]
 
 
+def classes_section(run: Run) -> Markup:
+    test = run.test
+    matrix = plots.confusion_matrix(test.y, test.answers, class_names=run.data.class_names)
+    caption = f"The Keras model on the test {run.samples}."
+    rows = counting(run.samples, _class_rows(test))
+    return section("Classes", caption, picture(matrix, "Confusion matrix"), class_table(rows))
+
+
+def counting(samples: str, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Renames the column of images."""
+    return [{samples if key == "images" else key: x for key, x in row.items()} for row in rows]
+
+
 def _report(run: Run) -> Iterator[Markup]:
     test, names = run.test, run.data.class_names
     answers, surety = test.answers, test.scores.max(1)
-    matrix = picture(plots.confusion_matrix(test.y, answers, class_names=names), "Confusion matrix")
-    yield section(
-        "Classes", "The Keras model on the test images.", matrix, class_table(_class_rows(test))
-    )
+    yield classes_section(run)
     wrong = np.flatnonzero(answers != test.y)
     worst = wrong[np.argsort(-surety[wrong])]
     yield from mistakes_section(
