@@ -37,6 +37,23 @@ MODES = ("float32", "float16", "dynamic_range", "int8", "int16x8")
 STRATEGIES = ("auto", "default", "mirrored", "multi_worker", "tpu")
 PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16")
 BACKENDS = ("tensorflow", "jax", "torch")
+# Newer flags begin as these do, which would make a script's abbreviations of them ambiguous.
+_KEEP_THEIR_ABBREVIATIONS = {
+    "train": ("--image-size", "--model", "--precision"),
+    "evaluate": ("--class-names", "--format", "--verbose"),
+    "predict": ("--class-names",),
+    "export": ("--batch-size", "--class-names", "--float-routing", "--min-agreement", "--verbose"),
+}
+
+
+class _Command(argparse.ArgumentParser):
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        def spelled_out(word: str) -> str:
+            start, *value = word.partition("=")
+            flags = _KEEP_THEIR_ABBREVIATIONS[self.prog.split()[-1]] if len(start) > 2 else ()
+            return "".join([next((x for x in flags if x.startswith(start)), start), *value])
+
+        return super().parse_known_args(list(map(spelled_out, args)), namespace)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -44,7 +61,9 @@ def build_parser() -> argparse.ArgumentParser:
         prog="keras-capsules", description="Capsule networks for Keras 3."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(
+        dest="command", required=True, metavar="COMMAND", parser_class=_Command
+    )
     for add in (_add_train, _add_evaluate, _add_predict, _add_export):
         command = add(commands)
         command.add_argument(
@@ -177,7 +196,7 @@ def _add_model_flags(train: Any) -> None:
         choices=MODELS,
         metavar="NAME",
         help=f"{', '.join(MODELS)} (default: %(default)s); compact_cnn is the same without "
-        "capsules for any task, and the last two are for --task segment",
+        "capsules, for masks and signals too, and the last two are for --task segment",
     )
     train.add_argument(
         "--recipe",
