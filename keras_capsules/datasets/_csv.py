@@ -34,11 +34,11 @@ def read_text(path: Path, argument: str) -> str:
     return str(text)
 
 
-def rows_of(text: str, separator: str, path: Path) -> Iterator[Row]:
+def rows_of(text: str, separator: str, path: Path, *, with_empty: bool = False) -> Iterator[Row]:
     lines = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
     try:
         for number, cells in enumerate(lines, 1):
-            if any(cells := [each.strip() for each in cells]):
+            if any(cells := [each.strip() for each in cells]) or with_empty:
                 yield Row(number, cells)
     except csv.Error as error:
         raise ValueError(

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import keras_capsules as kc
+from keras_capsules.datasets._signals.load import Layout, read_signals
 from keras_capsules.datasets._signals.table import read_series
 
 VALUES = [[1.5, -2.0], [0.25, 3000.0], [-0.5, 4.0]]
@@ -24,6 +25,9 @@ def read(text, tmp_path, columns=None, encoding="utf-8"):
         "Walk of subject 3\nrate,50\n\n" + CLEAN,
         "# " + CLEAN + "# end of log\n",
         CLEAN.replace("ay\n", "ay\ng,g\n"),
+        "# " + CLEAN.replace(",", " "),
+        "t_ms,ax,ay\n(ms),g,m/s2\n0,1.5,-2\n,,\n1,0.25,3e3\n2,-.5,4\n",
+        "epoch (ms),ax,ay,activity_id\n0,1.5,-2,1\n1,0.25,3e3,1\n2,-.5,4,1\n",
         "Time (s),ax,ay,label\n0,1.5,-2,walk\n0.1,0.25,3e3,walk\n0.2,-.5,4,walk\n",
         "ax,ay,Remarks\n1.5,-2,\n0.25,3e3,door opens\n-.5,4,\n",
         ",ax,ay\n0,1.5,-2\n1,0.25,3e3\n2,-.5,4\n",
@@ -55,12 +59,61 @@ def test_columns_without_names(header, tmp_path):
         ("0.25", "#DIV/0!", r"no plain number in the column 'ax': row 3"),
         (CLEAN, "a,b,1\n1,2,3\n", r"no plain number in column 1: row 1"),
         (CLEAN, "Wert\n1,5\n2,25\n", "one column with decimal commas"),
+        (CLEAN, "1,5\n0,05\n", "one column with decimal commas"),
+        ("0.25,3e3", ",", "are empty, and may be missing steps: row 3"),
+        (CLEAN, 'ax\n1\n""\n2\n3\n', "may be missing steps: row 3"),
+        (CLEAN, "1\n2\n\n3\n", "may be missing steps: row 3"),
         (CLEAN, "", "an empty file"),
     ],
 )
 def test_faults_are_named_with_their_rows(old, new, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         read(CLEAN.replace(old, new), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "values", "message"),
+    [
+        ("0\n0.5\n", [[0], [0.5]], "begins with 0, which is read as a step"),
+        ("0,1\n7,-8\n", [[0, 1], [7, -8]], "begins with 0,1"),
+        ("1,5\n2,25\n", [[1, 5], [2, 25]], "is read as two columns"),
+    ],
+)
+def test_a_guess_is_named(text, values, message, tmp_path):
+    with pytest.warns(UserWarning, match=message):
+        assert read(text, tmp_path).values.tolist() == values
+
+
+@pytest.mark.parametrize(
+    ("channel", "message"),
+    [(np.arange(8), "as if it were a time"), (np.arange(10)[:, None] % 2, "as if it were a label")],
+)
+def test_a_channel_that_gives_the_class_away(channel, message, rng, tmp_path):
+    x = rng.standard_normal((10, 8, 3))
+    x[..., 2] = channel
+    np.savez(tmp_path / "a.npz", x=x, y=np.arange(10) % 2)
+    with pytest.warns(UserWarning, match=f"channel 3 .*{message}"):
+        kc.datasets.load_signals(tmp_path / "a.npz")
+
+
+def test_padding_is_told_from_values(rng, tmp_path):
+    path, x, y = tmp_path / "a.npz", rng.standard_normal((10, 8, 1)), np.arange(10) % 2
+    x[0, -1] = 0
+    np.savez(path, x=x, y=y)
+    assert not kc.datasets.load_signals(path).mask_zero
+    x[1, 5:] = 0
+    np.savez(path, x=x, y=y)
+    assert kc.datasets.load_signals(path).mask_zero
+    # A model of one length takes the zeros as values.
+    np.testing.assert_allclose(read_signals(path, None, Layout(8, 1)).splits["train"][0], x, 1e-6)
+    x[:, 1:4], x[1, 5:] = 0, np.nan
+    np.savez(path, x=x, y=y)
+    with pytest.warns(UserWarning, match="40% of their steps"):
+        assert kc.datasets.load_signals(path).mask_zero
+    x[2] = np.nan
+    np.savez(path, x=x, y=y)
+    with pytest.raises(ValueError, match="nan in sample 2, step 0"):
+        kc.datasets.load_signals(path)
 
 
 def test_a_folder_of_several_lengths_and_orders_of_columns(tmp_path):

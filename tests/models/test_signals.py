@@ -65,6 +65,12 @@ def test_only_the_first_fit_adapts(rng):
     assert_close(model.get_layer("standardization").mean, x.mean((0, 1)))
 
 
+def test_a_channel_that_is_switched_off_is_named(rng):
+    x, _ = waves(rng)
+    with pytest.warns(UserWarning, match=r"channel\(s\) \[1\] never change"):
+        kc.models.signal_capsnet((40, 2), 2).adapt(x * [1, 0])
+
+
 def test_wrong_series_are_named(rng):
     x, y = waves(rng)
     model = kc.models.signal_capsnet((40, 2), 2)

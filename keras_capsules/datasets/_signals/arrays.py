@@ -56,8 +56,12 @@ def series_in(archive: Archive, key: str) -> list[Series]:
     """Cuts off padding: the last steps of a series, if they are all NaN or all zero."""
     x, name = archive.read(key), f"'{key}' in '{archive.path}'"
     x = x[..., None] if x.ndim == 2 else x
+    is_padding = np.zeros(x.shape[:2], bool)
     if x.ndim == 3 and x.dtype.kind == "f":
-        x = np.where(_at_the_end(np.isnan(x).all(2))[..., None], 0, x)
+        is_padding = _at_the_end(np.isnan(x).all(2))
+        # A series of nothing but NaN is missing, and must be named.
+        is_padding &= ~is_padding[:, :1]
+        x = np.where(is_padding[..., None], 0, x)
     check_series(x, name, (None, None))
     if not x.size:
         raise ValueError(f"{name} must hold at least one value. Received: shape {x.shape}.")
@@ -72,15 +76,27 @@ def series_in(archive: Archive, key: str) -> list[Series]:
         names = tuple(map(str, archive.read(_NAMES_KEY).ravel().tolist()))
         if len(names) != x.shape[2]:
             raise ValueError(f"{name} has {x.shape[2]} channels, but {_NAMES_KEY} has {names}.")
-    is_zero = ~x.any(2)
-    is_padding = _at_the_end(is_zero)
-    # Where zeros are common inside the series too, as in counts or events, they are values.
-    if (is_zero & ~is_padding).sum() >= is_padding.sum():
-        is_padding[:] = False
+    ends_in_zeros = not is_padding.any()
+    if ends_in_zeros:
+        is_padding = _zero_padding(x)
     return [
-        Series(f"{archive.path}[{row}]", each[: max(1, length)].astype("float32"), names)
-        for row, (each, length) in enumerate(zip(x, (~is_padding).sum(1), strict=True))
+        Series(
+            f"{archive.path}[{row}]",
+            each[:length].astype("float32"),
+            names,
+            zeros_cut=(len(each) - length) * ends_in_zeros,
+        )
+        for row, (each, length) in enumerate(zip(x, (~is_padding).sum(1).clip(1), strict=True))
     ]
+
+
+def _zero_padding(x: Array) -> Array:
+    """Where zeros are common inside the series too, as in counts or events, they are values."""
+    is_zero = ~x.any(2)
+    is_last = _at_the_end(is_zero)
+    # A single zero at the end of a few series is chance.
+    is_padded = is_last.sum() > (is_zero & ~is_last).sum() and is_last.sum(1).max() > 1
+    return np.asarray(is_last & is_padded)
 
 
 def _at_the_end(flags: Any) -> Array:

@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,10 +17,9 @@ from keras_capsules.datasets._images.pixels import MOST_VALUES
 from keras_capsules.datasets._images.source import Source, by_field, class_order
 from keras_capsules.datasets._images.splits import split_folders
 from keras_capsules.datasets._signals.arrays import read_labelled_arrays
+from keras_capsules.datasets._signals.checks import warn_of_inner_zeros, warn_of_odd_channels
 from keras_capsules.datasets._signals.table import SUFFIXES, Series, read_series
 from keras_capsules.datasets._walk import files, plain_name, subfolders
-
-_MIN_STEPS_FOR_A_CLOCK = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,13 +63,13 @@ class Layout:
             )
         x = np.zeros(shape, "float32")
         for row, each in zip(x, series, strict=True):
-            row[: len(each.values)] = self._fitted(each)
+            row[: len(each.values)] = self.fitted(each)
         return x
 
-    def _fitted(self, series: Series) -> Array:
+    def fitted(self, series: Series) -> Array:
         """Returns the values with their channels in order."""
         values, names = series.values, series.channel_names
-        if len(values) < (self.steps or 0) and not self.mask_zero:
+        if len(values) + series.zeros_cut < (self.steps or 0) and not self.mask_zero:
             raise ValueError(
                 f"'{series.origin}' has {len(values)} steps, and the model was trained on series "
                 f"of {self.steps}. Record more, or train on series of several lengths."
@@ -165,9 +163,7 @@ def read_signals(
         allowed += f", for {spelled('columns')}" if columns else ", or a .npz file"
         raise invalid("name_or_path", allowed, str(name_or_path))
     every = [series for each in found.values() for series, _ in each]
-    if layout is None:
-        layout = Layout.of(every)
-        _warn_of_a_clock(every)
+    is_new, layout = layout is None, layout or Layout.of(every)
     names = sorted({name for each in found.values() for _, name in each}, key=class_order)
     splits = {
         split: (
@@ -176,6 +172,11 @@ def read_signals(
         )
         for split, each in found.items()
     }
+    if is_new:
+        in_order = [layout.fitted(each) for each in every]
+        warn_of_odd_channels(in_order, layout.channel_names, path)
+        if layout.mask_zero:
+            warn_of_inner_zeros(in_order, path)
     return SignalSource(path, tuple(names), splits, layout=layout)
 
 
@@ -202,14 +203,3 @@ def _read_classes(folder: Path, columns: Sequence[str] | None) -> list[tuple[Ser
             )
         found += [(read_series(path, columns), plain_name(each)) for path in paths]
     return found
-
-
-def _warn_of_a_clock(series: Sequence[Series]) -> None:
-    """A network would learn the classes from the times at which they were recorded."""
-    firsts = (each.values[:, 0] for each in series)
-    if all(len(x) >= _MIN_STEPS_FOR_A_CLOCK and (np.diff(x) >= 0).all() for x in firsts):
-        warnings.warn(
-            f"The first channel of '{series[0].origin}' and of every other series never falls, as "
-            f"if it were a time. If it is, leave it out by choosing with {spelled('columns')}.",
-            stacklevel=2,
-        )

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,9 +24,12 @@ _WITH_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _MISSING = {"", "nan", "-nan", "na", "n/a", "#n/a", "null", "none", "?", "-", "inf", "-inf"}
 # Headings of columns that count the steps, or repeat the folder's class, and so are no channels.
 _NO_CHANNEL = re.compile(
-    r"|t|ts|(unix|epoch|elapsed|date)? ?time ?(stamp)?( ?(s|ms|us|ns|sec|seconds))?|date"
-    r"|seconds( elapsed)?|millis|index|idx|step|sample|frame|unnamed|label|class|activity"
+    r"|(t|epoch|elapsed|zeit)( (s|ms|us|ns|sec|seconds))?|ts"
+    r"|(unix|epoch|elapsed|date)? ?time ?(stamp)?( ?(s|ms|us|ns|sec|seconds))?"
+    r"|date|seconds( elapsed)?|millis|index|idx|step|sample|frame|unnamed"
+    r"|(label|class|activity)( ?id)?"
 )
+_UNIT = re.compile(r"|[(\[].*[)\]]|[mµunkh]?(s|g|m|V|A|T|N|Pa|Hz)(/s\S*)?|(°|deg|rad)\S*|%|sec|dps")
 # A spreadsheet's errors, such as #DIV/0! and ###, are no comments.
 _COMMENT = re.compile(r"#(?!([A-Z/0]+[!?]|N/A|#+)$)")
 _LARGEST = float(np.finfo("float32").max)
@@ -33,11 +37,18 @@ _LARGEST = float(np.finfo("float32").max)
 
 @dataclass(frozen=True)
 class Series:
-    """`values` is `(steps, channels)`. `channel_names` is None for a file without a header."""
+    """One recording.
+
+    Attributes:
+        values: `(steps, channels)`.
+        channel_names: None for a file without a header.
+        zeros_cut: How many steps of zeros were taken for padding. They may be values after all.
+    """
 
     origin: str
     values: Array
     channel_names: tuple[str, ...] | None = None
+    zeros_cut: int = 0
 
 
 def read_series(path: Path, columns: Sequence[str] | None) -> Series:
@@ -49,7 +60,7 @@ def read_series(path: Path, columns: Sequence[str] | None) -> Series:
     width = _usual_width(rows[start:])
     header = _header(rows[:start], width)
     steps = [x for x in rows[start:] if not _COMMENT.match(x.cells[0])]
-    _refuse_split_decimals(rows[:start], steps, separator, path)
+    _check_split_decimals(rows[:start], steps, separator, path)
     width = max(width, len(_trimmed(header or [])))
     if ragged := [x for x in steps if not len(_trimmed(x.cells)) <= width <= len(x.cells)]:
         counts = [Row(x.number, [separator.join(x.cells)[:40]]) for x in ragged]
@@ -64,6 +75,8 @@ def read_series(path: Path, columns: Sequence[str] | None) -> Series:
         chosen = [at for at in chosen if not (header and _holds_remarks(steps, at))]
     if not chosen:
         raise ValueError(f"'{path}' must have a column of values. Received: only {headings}.")
+    if len(chosen) == width:
+        _refuse_empty_steps(text, separator, steps, path)
     mark = _decimal_mark([row.cells[at] for row in steps for at in chosen], separator, path)
     values = np.stack([_column(steps, at, headings[at], mark, path) for at in chosen], 1)
     return Series(str(path), values, tuple(headings[at] for at in chosen) if header else None)
@@ -99,12 +112,13 @@ def _first_step(rows: list[Row], path: Path) -> int:
             f"'{path}' must have a row of numbers for each step, with a column for each channel. "
             f"Received: {'none' if rows else 'an empty file'}. Replace it, or remove it."
         )
-    rest = (x for row in rows[start + 1 : start + 4] for x in row.cells)
-    is_header = _numbers_the_columns(rows[start].cells) and (
-        rows[start].cells[0] == "" or any(not each.lstrip("-").isdecimal() for each in rest if each)
-    )
-    if is_header and start + 1 < len(rows):
-        return start + 1
+    if _numbers_the_columns(first := rows[start].cells) and start + 1 < len(rows):
+        rest = (x for row in rows[start + 1 : start + 4] for x in row.cells)
+        has_decimals = any(not each.lstrip("-").isdecimal() for each in rest if each)
+        if first[0] == "" or (has_decimals and len(_trimmed(first)) > 1):
+            return start + 1
+        if not start:
+            _warn_of_a_guess(path, f"begins with {','.join(first)}, which is read as a step")
     # A damaged first step must not pass for a header or a title.
     width = len(_trimmed(rows[start].cells))
     headers = [at for at in range(start) if _could_be_header(rows[at].cells, width)]
@@ -126,16 +140,39 @@ def _holds_remarks(steps: list[Row], at: int) -> bool:
     return bool(cells) and all(each[0].isalpha() for each in cells)
 
 
-def _refuse_split_decimals(above: list[Row], steps: list[Row], separator: str, path: Path) -> None:
+def _check_split_decimals(above: list[Row], steps: list[Row], separator: str, path: Path) -> None:
     """One column with decimal commas looks like two of whole numbers, but for its one heading."""
-    if separator != "," or not above or len(_trimmed(above[-1].cells)) > 1:
+    if separator != "," or (above and len(_trimmed(above[-1].cells)) > 1):
         return
     lines = [",".join(row.cells) for row in steps]
     if all(re.fullmatch(r"-?\d+(,\d+)?", x) for x in lines) and any("," in x for x in lines):
-        raise ValueError(
-            f"It is ambiguous whether '{path}' has one column with decimal commas, or two columns. "
-            "Write decimals with a point, or give each column a heading."
-        )
+        if above or any(re.search(r",0\d", each) for each in lines):
+            raise ValueError(
+                f"It is ambiguous whether '{path}' has one column with decimal commas, or two "
+                "columns. Write decimals with a point, or give each column a heading."
+            )
+        _warn_of_a_guess(path, "is read as two columns, and not as one with decimal commas")
+
+
+def _warn_of_a_guess(path: Path, guess: str) -> None:
+    # Without the file's own name, Python shows this once for a folder.
+    message = f"A file in '{path.parent}' {guess}. To be sure, give each column a heading in words."
+    warnings.warn(message, stacklevel=1)
+
+
+def _refuse_empty_steps(text: str, separator: str, steps: list[Row], path: Path) -> None:
+    """Without a column of times, pandas and spreadsheets write a missing step as an empty row."""
+    has_one_column = len(steps[0].cells) == 1
+    empty = [
+        Row(row.number, [""])
+        for row in rows_of(text, separator, path, with_empty=True)
+        if steps[0].number < row.number < steps[-1].number and not any(row.cells)
+        if has_one_column or (len(row.cells) > 1 and separator != " ")
+    ]
+    is_double_spaced = [x.number for x in empty] == [x.number + 1 for x in steps[:-1]]
+    if empty and not (is_double_spaced and len(empty) > 1):
+        fix = "Fill them in, for example by interpolation, or remove them."
+        raise error_at(path, empty, 0, "are empty, and may be missing steps", fix)
 
 
 def _could_be_header(cells: list[str], width: int) -> bool:
@@ -161,9 +198,14 @@ def _header(above: list[Row], width: int) -> list[str] | None:
     fitting += [row.cells for row in above[-1:] if _numbers_the_columns(row.cells)]
     if not fitting:
         return None
-    is_units = len(fitting) > 1 and width > 1 and len(set(fitting[-1])) < len(set(fitting[-2]))
+    is_units = len(fitting) > 1 and (
+        len(set(fitting[-1])) < len(set(fitting[-2])) or all(map(_UNIT.fullmatch, fitting[-1]))
+    )
     first, *others = fitting[-2 if is_units else -1]
-    return [first.lstrip("# "), *others]
+    # NumPy writes "# " before a header, and a space may be the separator.
+    return (
+        others if first == "#" and len(_trimmed(others)) == width else [first.lstrip("# "), *others]
+    )
 
 
 def _trimmed(cells: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """A classifier that takes raw sensor values."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,7 @@ import keras
 import numpy as np
 
 from keras_capsules._common.arguments import invalid
+from keras_capsules._common.backend import to_numpy
 from keras_capsules._common.export_hooks import OutputInfo
 from keras_capsules._common.saving import saveable
 from keras_capsules._common.series import check_series
@@ -57,6 +59,13 @@ class SignalClassifier(CapsuleClassifier):
         series = np.asarray(x)
         check_series(series, "`x`", (None, self.input_shape[-1]))
         self._standardization.adapt(series)
+        if constant := np.flatnonzero(to_numpy(self._standardization.scale.value) == 0).tolist():
+            names = [self.channel_names[each] if self.channel_names else each for each in constant]
+            warnings.warn(
+                f"The channel(s) {names} never change in these {len(series):,} series, so the "
+                "model ignores them. If they do elsewhere, first call `model.adapt(x)` on more.",
+                stacklevel=2,
+            )
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Works as in Keras, after checking the data and, the first time, adapting to it."""
