@@ -89,7 +89,7 @@ dice = kc.metrics.Dice(data.num_classes, ignore_class=data.ignore_class)
 for mask, answer in zip(masks, predicted, strict=True):
     dice.update_state(np.asarray(mask)[None], np.eye(data.num_classes)[answer][None])
 
-figure = kc.plots.overlays(images[:3], predicted[:3], masks[:3], class_names=data.class_names)
+figure = kc.plots.overlays(images[:3], masks[:3], predicted[:3], class_names=data.class_names)
 figure.savefig(out / "overlays.png")
 results = {"int8_test_dice": float(dice.result()), "tflite_agreement": report.agreement}
 (out / "results.json").write_text(json.dumps(results, indent=2) + "\n")

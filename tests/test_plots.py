@@ -157,3 +157,12 @@ def test_heat_maps_share_the_thresholds_scale():
     assert [each.mean() for each in pictures(figure)[2::3]] == pytest.approx(
         [-0.25, 0.25], abs=1e-4
     )
+
+
+def test_a_true_class_that_was_never_predicted_is_coloured_and_void_is_not():
+    true = np.array([[[0, 1, 2, 255]]])
+    figure = kc.plots.overlays(np.zeros((1, 1, 4, 3)), true, np.zeros_like(true))
+    plain, shown, predicted = (np.array(each.images[0].get_array()[0]) for each in figure.axes)
+    assert len(np.unique(shown, axis=0)) == 4
+    assert np.array_equal(shown[3], plain[3])
+    assert np.array_equal(predicted, shown[[0] * 4])

@@ -19,6 +19,7 @@ class OutputInfo:
         threshold: The score above which a sample is an anomaly, or one of its classes is present.
         channel_names: Of a series that the model takes.
         mask_zero: Whether that series may be padded with zeros.
+        is_segmenter: Whether the model gives each pixel of one image its class.
         image_size: What a segmenter's images are stretched to, before they are cut into tiles.
         mask_values: The class of each value in its masks.
     """
@@ -28,6 +29,7 @@ class OutputInfo:
     threshold: float | None = None
     channel_names: Sequence[str] | None = None
     mask_zero: bool = False
+    is_segmenter: bool = False
     image_size: Sequence[int] | None = None
     mask_values: Mapping[str, int] | None = None
 

@@ -12,9 +12,10 @@ import numpy as np
 
 from keras_capsules._common.arguments import invalid
 from keras_capsules._common.saving import load_model
+from keras_capsules.cli._model_kinds import layout_of
 from keras_capsules.cli._recipe import DEFAULT_MODEL, HEADS, SEGMENT, TASK_MODELS
 from keras_capsules.cli._run_folder import KERAS_FILE
-from keras_capsules.cli._saved import layout_of, model_file, results_beside
+from keras_capsules.cli._saved import model_file, results_beside
 from keras_capsules.datasets import Dataset
 from keras_capsules.datasets._signals.load import Layout
 

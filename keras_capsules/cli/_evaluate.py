@@ -10,8 +10,9 @@ import numpy as np
 from keras_capsules._common.text import printable
 from keras_capsules._common.types import Array
 from keras_capsules.cli._data import checksum, score_numbers, verification_sample
+from keras_capsules.cli._model_kinds import check_flags_fit, with_flags_of
 from keras_capsules.cli._report import as_figure, in_words
-from keras_capsules.cli._saved import SavedModel, check_flags_fit, results_beside, with_flags_of
+from keras_capsules.cli._saved import SavedModel, results_beside
 from keras_capsules.cli._tables import print_csv, print_json, print_table
 from keras_capsules.cli._task import Scored, Task
 from keras_capsules.cli._tasks.anomaly import ANOMALY

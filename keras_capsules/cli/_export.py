@@ -10,16 +10,9 @@ from keras_capsules._common.backend import NO_TENSORFLOW, has_tensorflow
 from keras_capsules._common.files import replacing
 from keras_capsules._common.saving import load_model
 from keras_capsules.cli._export_data import from_data
+from keras_capsules.cli._model_kinds import check_flags_fit, takes_series, with_flags_of
 from keras_capsules.cli._run_folder import KERAS_FILE
-from keras_capsules.cli._saved import (
-    PIXEL_SCALE,
-    check_flags_fit,
-    class_names_of,
-    model_file,
-    results_beside,
-    takes_series,
-    with_flags_of,
-)
+from keras_capsules.cli._saved import PIXEL_SCALE, class_names_of, model_file, results_beside
 from keras_capsules.export import ExportError, ExportReport, to_c_header, to_tflite
 from keras_capsules.export._targets.target import compiled_path
 

@@ -15,21 +15,14 @@ from keras_capsules._common.labels import checked_names
 from keras_capsules._common.types import Array
 from keras_capsules.anomaly import Scorer
 from keras_capsules.cli._data import calibration_sample, score_numbers, verification_sample
-from keras_capsules.cli._saved import (
-    PIXEL_SCALE,
-    all_scores,
-    image_format,
-    is_segmenter,
-    layout_of,
-    takes_series,
-)
+from keras_capsules.cli._model_kinds import is_segmenter, layout_of, legend_of, takes_series
+from keras_capsules.cli._saved import PIXEL_SCALE, all_scores, image_format
 from keras_capsules.cli._tasks.anomaly import read_unlabelled, with_blemishes
 from keras_capsules.cli._tasks.classification import read
 from keras_capsules.cli._tasks.segmentation import SEGMENTATION, read_for
 from keras_capsules.datasets._images.npz import Archive
 from keras_capsules.datasets._images.pixels import Format
 from keras_capsules.datasets._images.source import Labelled, Source
-from keras_capsules.datasets._masks.legend import Legend
 from keras_capsules.datasets._signals.load import read_signals
 from keras_capsules.export._verification.labels import Labels
 
@@ -58,14 +51,13 @@ def from_data(
     unlabelled = read_unlabelled(arguments, form) if isinstance(model, Scorer) else None
     source = unlabelled or read(arguments, form)
     (train, _), (test, classes) = _training_and_test(source)
-    factor = known.get("input_scale", PIXEL_SCALE) / PIXEL_SCALE
-    offset, rows = known.get("input_offset", 0.0), verification_sample(test.shape)
+    rows = verification_sample(test.shape)
     sample = train[calibration_sample(len(train))]
     if getattr(model, "method", None) == "heat_map":
         sample = with_blemishes(sample)
     options: dict[str, Any] = {
-        "calibration_data": sample * factor + offset,
-        "verification_data": test[rows] * factor + offset,
+        "calibration_data": _scaled(sample, known),
+        "verification_data": _scaled(test[rows], known),
     }
     guesses: dict[str, Any] = {}
     # With --input-offset, the default scale counts as stated. Otherwise it is only a guess.
@@ -99,16 +91,20 @@ def _from_tiles(
 ) -> dict[str, Any]:
     _, height, width, channels = model.input_shape
     form = Format(model.image_size and tuple(model.image_size), channels)
-    legend = Legend(model.class_names or (), dict(model.mask_values)) if model.mask_values else None
+    # Export needs only the images, so without recorded values any masks will do.
+    legend = legend_of(model, model.class_names or ()) if model.mask_values else None
     source = read_for(arguments, form, (height, width) if height and width else None, legend)
     (train, _), (test, _) = _training_and_test(source)
     most = SEGMENTATION.export_samples(train.shape)
-    factor = known.get("input_scale", PIXEL_SCALE) / PIXEL_SCALE
-    offset = known.get("input_offset", 0.0)
     return {
-        "calibration_data": train[calibration_sample(len(train))[:most]] * factor + offset,
-        "verification_data": test[verification_sample(test.shape)[:most]] * factor + offset,
+        "calibration_data": _scaled(train[calibration_sample(len(train))[:most]], known),
+        "verification_data": _scaled(test[verification_sample(test.shape)[:most]], known),
     }
+
+
+def _scaled(images: Array, known: dict[str, Any]) -> Array:
+    factor = known.get("input_scale", PIXEL_SCALE) / PIXEL_SCALE
+    return np.asarray(images * factor + known.get("input_offset", 0.0))
 
 
 def _label_numbers(source: Source, model: keras.Model, names: Sequence[str] | None) -> Array | None:

@@ -9,8 +9,9 @@ import numpy as np
 
 from keras_capsules._common.types import Array
 from keras_capsules.cli._heat_maps import HeatMapWriter
+from keras_capsules.cli._model_kinds import check_flags_fit, with_flags_of
 from keras_capsules.cli._predict_masks import write_masks
-from keras_capsules.cli._saved import SavedModel, check_flags_fit, results_beside, with_flags_of
+from keras_capsules.cli._saved import SavedModel, results_beside
 from keras_capsules.cli._tables import print_csv, print_json, print_table
 from keras_capsules.datasets._images.arrays import as_images, white_level
 from keras_capsules.datasets._images.decode import (

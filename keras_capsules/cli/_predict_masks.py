@@ -10,14 +10,8 @@ from keras_capsules._common.files import local_path, replacing, unused_path
 from keras_capsules._common.types import Array
 from keras_capsules.cli._saved import SavedModel
 from keras_capsules.cli._tasks.segmentation import predicted_mask
-from keras_capsules.datasets._images.decode import (
-    NotAnImageError,
-    image_size,
-    is_meant_as_image,
-    quiet_pillow,
-    read_image,
-)
-from keras_capsules.datasets._masks.load import as_image, resized_mask
+from keras_capsules.datasets._images.decode import NotAnImageError, is_meant_as_image, quiet_pillow
+from keras_capsules.datasets._masks.load import as_image, read_to_segment, resized_mask
 from keras_capsules.datasets._masks.rasters import Raster
 from keras_capsules.datasets._masks.values import rgb_of, value_order
 from keras_capsules.datasets._walk import files
@@ -37,8 +31,7 @@ def write_masks(
     for path, each in found:
         try:
             with quiet_pillow():
-                own_size = image_size(each)
-                rgb = read_image(each, model.format.size or own_size)
+                own_size, rgb = read_to_segment(each, model.format.size)
         except (OSError, ValueError) as error:
             if not isinstance(error, NotAnImageError) or each == path or is_meant_as_image(each):
                 problems.append(str(error))

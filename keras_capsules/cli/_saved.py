@@ -15,13 +15,13 @@ from keras_capsules._common.labels import checked_names
 from keras_capsules._common.saving import load_model
 from keras_capsules._common.types import Array
 from keras_capsules.anomaly import Scorer
+from keras_capsules.cli._model_kinds import is_segmenter, layout_of, legend_of, takes_series
 from keras_capsules.cli._run_folder import BACKUP_FOLDER, KERAS_FILE, RESULTS_FILE, usable_model
 from keras_capsules.datasets._images.pixels import Format
-from keras_capsules.datasets._masks.legend import VOID, Legend
+from keras_capsules.datasets._masks.legend import Legend
 from keras_capsules.datasets._signals.load import Layout
 from keras_capsules.export import TFLiteModel
 from keras_capsules.export._verification.scale_check import sign_of_other_scale
-from keras_capsules.models import CapsuleSegmenter, SignalClassifier
 
 # `datasets.load` gives pixels in 0..1, and image files hold 0..255.
 PIXEL_SCALE = 1 / 255
@@ -63,9 +63,12 @@ class SavedModel:
         self.class_names = checked_names(names or range(count), count)
         if self.is_segmenter and count == 1:
             self.class_names = ("background", *(names or ["foreground"]))
-        if self.layout:
-            scale = _refuse_scaling(arguments, self.path)
-        if scale is None and arguments.input_scale is None:
+        is_scaled = arguments.input_scale is not None or arguments.input_offset is not None
+        if self.layout and is_scaled:
+            raise ValueError(
+                f"'{self.path}' takes raw series. Leave out --input-scale and --input-offset."
+            )
+        if scale is None and arguments.input_scale is None and not self.layout:
             warnings.warn(
                 f"'{self.path}' does not say how to scale pixels, so it gets them from 0 to 1. "
                 "If it was trained on 0 to 255, pass --input-scale 1.",
@@ -75,7 +78,6 @@ class SavedModel:
         is_assumed = scale and arguments.input_scale is None and isinstance(model, keras.Model)
         is_assumed = is_assumed and not (self.layout or self.is_segmenter)
         self._model_to_check = model if is_assumed and not results_beside(self.path) else None
-        is_scaled = arguments.input_scale is not None or arguments.input_offset is not None
         if is_scaled and getattr(model, "pixel_input", False):
             raise ValueError(
                 f"'{self.path}' takes raw pixels, and scales them itself. Leave out --input-scale "
@@ -92,11 +94,7 @@ class SavedModel:
 
     @property
     def legend(self) -> Legend:
-        """A segmenter that recorded no values takes indices, or 0 and 255 for two classes."""
-        count = len(self.class_names)
-        usual = {"0": 0, "255": 1, "1": 1} if count == 2 else {str(x): x for x in range(count)}
-        values = getattr(self.model, "mask_values", None) or {"255": VOID} | usual
-        return Legend(self.class_names, dict(values))
+        return legend_of(self.model, self.class_names)
 
     def scores_of_batch(self, images: Array) -> Any:
         return self._predict(self.scaled(images))
@@ -135,54 +133,6 @@ class SavedModel:
                 f"more classes. Received: a model from {takes} to {gives}. Run it from Python."
             )
         return form, gives[1]
-
-
-def takes_series(model: Any) -> bool:
-    shapes = [getattr(model, name, None) for name in ("input_shape", "output_shape")]
-    is_ours = isinstance(model, SignalClassifier | TFLiteModel)
-    return is_ours and [len(x) for x in shapes if isinstance(x, tuple)] == [3, 2]
-
-
-def is_segmenter(model: Any) -> bool:
-    """True for a model that gives each pixel of an image its scores."""
-    takes, gives = (getattr(model, name, None) for name in ("input_shape", "output_shape"))
-    if not (isinstance(takes, tuple) and isinstance(gives, tuple)):
-        return False
-    # A model that redraws its image has these shapes too, but no classes.
-    has_classes = isinstance(model, CapsuleSegmenter | TFLiteModel)
-    return has_classes and len(takes) == 4 and takes[:-1] == gives[:-1]
-
-
-def check_flags_fit(arguments: argparse.Namespace, model: Any, path: Path) -> None:
-    """Refuses the flags that are for another kind of model."""
-    needs = {
-        "a segmenter": (is_segmenter(model), ("masks", "classes", "void", "out")),
-        "a model of signals": (takes_series(model), ("columns",)),
-        "a classifier of images": (not (is_segmenter(model) or takes_series(model)), ("labels",)),
-    }
-    for kind, (fits, names) in needs.items():
-        for name in names:
-            if getattr(arguments, name, None) and not fits:
-                raise ValueError(f"--{name} needs {kind}, and '{path}' is none. Leave it out.")
-
-
-def with_flags_of(run: dict[str, Any], arguments: argparse.Namespace) -> argparse.Namespace:
-    """Repeats the run's choice of columns, which settles what its channels are."""
-    columns = arguments.columns or run.get("columns")
-    is_array = Path(getattr(arguments, "data", None) or "").suffix.lower() in (".npy", ".npz")
-    return arguments if is_array else argparse.Namespace(**vars(arguments) | {"columns": columns})
-
-
-def layout_of(model: Any) -> Layout:
-    _, steps, channels = model.input_shape
-    return Layout(steps, channels, model.channel_names, model.mask_zero)
-
-
-def _refuse_scaling(arguments: argparse.Namespace, path: Path) -> float:
-    """Returns the scale that leaves an input as it is."""
-    if arguments.input_scale is not None or arguments.input_offset is not None:
-        raise ValueError(f"'{path}' takes raw series. Leave out --input-scale and --input-offset.")
-    return PIXEL_SCALE
 
 
 def _scores_by_windows(predict: Callable[[Array], Any], x: Array, layout: Layout) -> Array:

@@ -20,7 +20,7 @@ from keras_capsules.export._tflite.standard_metadata import (
 from keras_capsules.export._tflite.versions import min_runtime_version
 
 _ENTRY = "keras_capsules"
-_ONLY_IF_SET = ("channel_names", "mask_zero", "image_size", "mask_values")
+_ONLY_IF_SET = ("channel_names", "mask_zero", "is_segmenter", "image_size", "mask_values")
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Description:
     pixel_input: bool = False
     channel_names: list[str] | None = None
     mask_zero: bool = False
+    is_segmenter: bool = False
     image_size: list[int] | None = None
     mask_values: dict[str, int] | None = None
 
@@ -56,6 +57,7 @@ class Description:
             info.threshold,
             channel_names=list(info.channel_names) if info.channel_names else None,
             mask_zero=info.mask_zero,
+            is_segmenter=info.is_segmenter,
             image_size=list(info.image_size) if info.image_size else None,
             mask_values=dict(info.mask_values) if info.mask_values else None,
         )

@@ -38,7 +38,8 @@ class TFLiteModel:
         threshold: That of an `anomaly.Scorer` or of a classifier of several labels, or None.
         channel_names: Those of a `SignalClassifier`, or None.
         mask_zero: Whether such a model takes series that are padded with zeros.
-        image_size: That of a `CapsuleSegmenter`, or None. `predict` does not apply it.
+        is_segmenter: Whether the file is of a `CapsuleSegmenter`.
+        image_size: That of such a model, or None. `predict` does not apply it.
         mask_values: Likewise.
     """
 
@@ -68,6 +69,7 @@ class TFLiteModel:
         self.input_scale, self.input_offset = description.input_scale, description.input_offset
         self.pixel_input = description.pixel_input
         self.channel_names, self.mask_zero = description.channel_names, description.mask_zero
+        self.is_segmenter = description.is_segmenter
         self.image_size, self.mask_values = description.image_size, description.mask_values
         self._inputs = self._run.get_input_details()
         self._outputs = self._run.get_output_details()

@@ -16,14 +16,15 @@ if TYPE_CHECKING:
 
 _LONGEST_SIDE = 640
 _OPACITY = 0.6
+_VOID = 255
 _PANEL_INCHES = 3.0
 _MOST_IN_LEGEND, _LEGEND_COLUMNS = 24, 6
 
 
 def overlays(
     images: Any,
-    predicted: Any,
-    true: Any = None,
+    y_true: Any = None,
+    y_pred: Any = None,
     *,
     class_names: Sequence[Any] | None = None,
     titles: Sequence[Any] | None = None,
@@ -32,8 +33,8 @@ def overlays(
 
     Args:
         images: Each `(height, width, channels)`, from 0 to 1. Their sizes may differ.
-        predicted: A mask of class numbers for each, or scores, `(height, width, classes)`.
-        true: Likewise, or None. A pixel whose label is no class stays uncoloured.
+        y_true: A mask of class numbers for each, or None. Pixels of 255 stay uncoloured.
+        y_pred: Likewise, or scores, `(height, width, classes)`.
         class_names: For the legend. Of two classes, the first stays uncoloured as the background.
         titles: One for each image.
 
@@ -43,7 +44,7 @@ def overlays(
     """
     from matplotlib.patches import Patch
 
-    columns = {"true": true, "predicted": predicted}
+    columns = {"true": y_true, "predicted": y_pred}
     columns = {name: masks for name, masks in columns.items() if masks is not None}
     sizes = [[tuple(np.shape(x))[:2] for x in each] for each in (images, *columns.values())]
     if not len(images) or any(each != sizes[0] or len(each[0]) != 2 for each in sizes):
@@ -52,7 +53,8 @@ def overlays(
             f"Received: the sizes {' and '.join(str(each[:3]) for each in sizes)}."
         )
     columns = {name: [_as_classes(_small(x)) for x in masks] for name, masks in columns.items()}
-    count = len(class_names or ()) or 1 + max(1, *(int(x.max()) for x in columns["predicted"]))
+    highest = (int(x[x != _VOID].max(initial=1)) for masks in columns.values() for x in masks)
+    count = 1 + max(highest, default=1) if class_names is None else len(class_names)
     colours, first = class_colours(count), int(count == 2)
 
     aspect = float(np.clip(sizes[0][0][0] / sizes[0][0][1], 0.3, 2))

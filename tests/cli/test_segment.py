@@ -4,6 +4,7 @@ import functools
 import json
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 from PIL import Image
@@ -11,7 +12,7 @@ from PIL import Image
 import keras_capsules as kc
 from tests.cli.commands import command, train
 from tests.datasets.masks.samples import COLOURS, blocks, write_pairs
-from tests.support import slow
+from tests.support import needs_tensorflow, slow
 
 pytestmark = pytest.mark.filterwarnings("ignore::keras_capsules.export.ExportWarning")
 FLAGS = ["--task", "segment", "--data", "scans"]
@@ -44,8 +45,6 @@ def test_from_folders_to_masks(form, rng, capsys):
 
     found = printed(capsys, "evaluate", "run/model.tflite", "--data", "scans")
     assert (found["images"], found["dice"]) == (2, pytest.approx(results["tflite_dice"]))
-    for row in found["classes"]:
-        assert row["dice"] == pytest.approx(2 * row["iou"] / (1 + row["iou"]), abs=2e-4)
 
     # The file alone knows the values of its masks, and earlier masks are never replaced.
     Path("run/model.tflite").rename("alone.tflite")
@@ -57,13 +56,47 @@ def test_from_folders_to_masks(form, rng, capsys):
     assert np.mean(written == stored[0]) > 0.95
 
 
+def test_evaluate_counts_as_by_hand(rng, capsys):
+    images, masks = blocks(rng, 3, (300, 20), 2)
+    is_void = rng.random(masks.shape) < 0.2
+    write_pairs(Path("scans"), images, np.where(is_void, 128, 255 * masks).astype("uint8"))
+    write_pairs(Path("scans"), images, masks, mask="labels/{}.png")
+    # This marks the bright pixels that have a bright one to their left.
+    image = keras.Input((None, None, 1))
+    pairs = keras.layers.Conv2D(2, (1, 3), padding="same", activation="softmax")
+    network = keras.Model(image, {"scores": pairs(image)})
+    kernel = np.zeros((1, 3, 1, 2))
+    kernel[0, :2, 0, 1] = 255
+    pairs.set_weights([kernel, np.array([200, 0])])
+    names = ["retina", "vessel"]
+    kc.models.CapsuleSegmenter(network, grid=(64, 20), class_names=names).save("m.keras")
+
+    flags = ["--masks", "masks", "--classes", "255=vessel", "0=retina", "--void", 128]
+    found = printed(capsys, "evaluate", "m.keras", "--data", "scans", "--split", "all", *flags)
+    marked = masks & np.pad(masks[..., :-1], [(0, 0), (0, 0), (1, 0)])
+    share = marked[~is_void].sum() / masks[~is_void].sum()
+    assert (found["dice"], found["iou"]) == pytest.approx((2 * share / (1 + share), share), 1e-3)
+
+
+@needs_tensorflow
+def test_a_file_that_redraws_its_image_is_no_segmenter(capsys):
+    model = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Conv2D(3, 1)])
+    kc.export.to_tflite(model, "m.tflite")
+    assert command("predict", "m.tflite", ".") == 1
+    assert "Run it from Python" in capsys.readouterr().err
+
+
 @pytest.mark.release
 def test_a_resized_run_goes_on_exports_and_predicts_at_full_size(rng, capsys):
-    write_pairs(Path("scans"), *blocks(rng, 6))
+    images, masks = blocks(rng, 6)
+    for folder in ("1st_manual", "2nd_manual"):
+        write_pairs(Path("scans"), images, masks, mask=folder + "/{}.png")
     flags = ["--image-size", 16, "--classes", "0=a", "1=b", "--void", 2, "--model", "compact_cnn"]
+    flags += ["--masks", "1st_manual"]
     assert train(*FLAGS, *flags, "--epochs", 1, "--validation-split", 0.2, "--out", "run") == 0
     assert train("--data", "scans", "--from", "run", "--epochs", 1, "--out", "more") == 0
     assert command("export", "more", "m.tflite", "--quantization", "int8", "--data", "scans") == 0
+    assert command("evaluate", "more", "--data", "scans") == 0
     assert kc.export.TFLiteModel("m.tflite").input_shape == (None, 16, 16, 1)
     rows = printed(capsys, "predict", "m.tflite", "scans/images", "--out", "out")
     assert list(rows[0]["shares"]) == ["a", "b"]

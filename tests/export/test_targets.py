@@ -58,6 +58,17 @@ def test_every_classifier_runs_on_the_npu_and_in_micro(tmp_path, name):
         assert compile_for_npu(u85, read(content), tmp_path)[0].cpu_ops == ()
 
 
+@pytest.mark.parametrize("name", [slow("segmenter"), slow("signals"), "padded signals"])
+def test_the_default_segmenter_and_signal_model_run_on_the_npu(name, rng, tmp_path):
+    if name == "segmenter":
+        model, x = kc.models.capsule_segmenter((64, 64, 3), 3), rng.random((8, 64, 64, 3))
+    else:
+        model = kc.models.signal_capsnet((100, 6), 4, mask_zero=name != "signals")
+        model.adapt(x := rng.standard_normal((8, 100, 6)))
+        x[:4, 60:] = 0
+    assert int8(model, x, tmp_path / "m.tflite", target="ethos-u55").target.cpu_ops == ()
+
+
 @pytest.mark.parametrize(
     ("target", "npu"),
     [

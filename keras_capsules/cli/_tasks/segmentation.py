@@ -29,6 +29,7 @@ from keras_capsules.models._segmenters.tiles import mask_by_tiles
 _WEIGHT_POWER = -0.25
 _MOST_WEIGHT = 10.0
 _PIXELS_FOR_EXPORT = 2**20
+_ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,14 @@ class ScoredMasks(Scored):
         same, total = np.sum([((x[:] == y[:]).sum(), np.prod(x.shape)) for x, y in pairs], 0)
         return float(same / total)
 
-    def _counted(self, true: Raster, predicted: Raster) -> list[Array]:
-        labels = true[:]
-        labels, answers = labels[labels != VOID], predicted[:][labels != VOID]
-        parts = (labels[labels == answers], labels, answers)
-        return [np.bincount(each, minlength=len(self.class_names)) for each in parts]
+    def _counted(self, true: Raster, predicted: Raster) -> Array:
+        counts = np.zeros((3, len(self.class_names)), "int64")
+        for top in range(0, true.shape[0], _ROWS_AT_ONCE):
+            labels, answers = (each[top : top + _ROWS_AT_ONCE] for each in (true, predicted))
+            labels, answers = labels[labels != VOID], answers[labels != VOID]
+            parts = (labels[labels == answers], labels, answers)
+            counts += [np.bincount(each, minlength=counts.shape[1]) for each in parts]
+        return counts
 
 
 def read_for(
@@ -157,6 +161,12 @@ def _describe(data: Any) -> Iterator[str]:
     sizes = {each.shape[:2] for each in data.x_train.whole}
     if sizes != {data.input_shape[:2]}:
         yield f"That is a patch's size. An epoch has {len(data.x_train):,}, from random places."
+    if data.num_classes == 2:
+        pixels = data.class_pixels()
+        yield (
+            f"Dice is that of the second class, which has {pixels[1] / max(1, pixels.sum()):.0%} "
+            "of the pixels. If that is the background, give it that name with --classes."
+        )
     if void := Legend(data.class_names, data.mask_values).void_values:
         yield f"Pixels with the value {' or '.join(void)} are void, and do not count."
 
@@ -176,7 +186,7 @@ def _report(run: Run) -> Iterator[Markup]:
         [each[at] for at in shown] for each in (data.x_test.whole, test.scores, test.y)
     )
     titles = [each.path.name for each in images]
-    figure = plots.overlays(images, predicted, true, class_names=data.class_names, titles=titles)
+    figure = plots.overlays(images, true, predicted, class_names=data.class_names, titles=titles)
     caption = "Test images by their Dice, in even steps from the best to the worst."
     yield section("Overlays", caption, picture(figure, "Overlays"))
 

@@ -1,5 +1,6 @@
 """Finds the images that show the same thing, so that a split can keep them together."""
 
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -23,11 +24,16 @@ _MIN_FRAMES = 3
 _LARGEST_SPLIT = 0.25
 
 
-def rows_to_set_aside(x: Any, rows: Array, share: float, seed: int) -> Array:
-    """Chooses whole groups among `rows`, until they come nearest to `share` of them."""
+def rows_to_set_aside(
+    x: Any, rows: Array, share: float, seed: int, *, by_folder: bool = False
+) -> Array:
+    """Chooses whole groups among `rows`, until they come nearest to `share` of them.
+
+    With `by_folder`, the files of a numbered folder, such as patient7, make a group too.
+    """
     if not (wanted := min(round(share * len(rows)), len(rows) - 1)):
         return rows[:0]
-    groups = _groups(chosen_rows(x, rows), max(2 * wanted, _LARGEST_SPLIT * len(rows)))
+    groups = _groups(chosen_rows(x, rows), max(2 * wanted, _LARGEST_SPLIT * len(rows)), by_folder)
     sizes, chosen = np.bincount(groups), []
     order = np.random.default_rng(seed).permutation(len(sizes))
     for group in order:
@@ -37,7 +43,7 @@ def rows_to_set_aside(x: Any, rows: Array, share: float, seed: int) -> Array:
     return np.asarray(rows[np.isin(groups, chosen or [order[sizes[order].argmin()]])])
 
 
-def _groups(x: Any, most_aside: float) -> Array:
+def _groups(x: Any, most_aside: float, by_folder: bool) -> Array:
     """Numbers the groups, as coarsely as still allows a split. Whole days of photos do not."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
@@ -45,7 +51,8 @@ def _groups(x: Any, most_aside: float) -> Array:
 
     search = NearestNeighbors(n_neighbors=min(_NEIGHBOURS, len(x) - 1), algorithm="brute")
     distances, neighbours = search.fit(_thumbnails(x)).kneighbors()
-    frames = np.array([*_frame_pairs(x.paths)] if isinstance(x, ImageFiles) else [], int)
+    paths = x.paths if isinstance(x, ImageFiles) else []
+    frames = np.array([*_frame_pairs(paths), *(_folder_pairs(paths) if by_folder else [])], int)
     for series in (frames.reshape(-1, 2), np.empty((0, 2), int)):
         for correlation in _CORRELATIONS:
             # Between unit vectors, the squared distance is 2 - 2 * correlation.
@@ -80,3 +87,11 @@ def _frame_pairs(paths: Sequence[Path]) -> Iterator[tuple[int, int]]:
         # Frames are evenly spaced, unlike times of day or serial numbers.
         if len(rows) >= _MIN_FRAMES and max(steps.values()) > steps.total() / 2:
             yield from ((rows[0], row) for row in rows[1:])
+
+
+def _folder_pairs(paths: Sequence[Path]) -> Iterator[tuple[int, int]]:
+    top = os.path.commonpath([each.parent for each in paths])
+    firsts: dict[Path, int] = {}
+    for row, path in enumerate(paths):
+        if re.search(r"\d", str(path.parent.relative_to(top))):
+            yield firsts.setdefault(path.parent, row), row

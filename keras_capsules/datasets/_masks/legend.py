@@ -10,16 +10,22 @@ import numpy as np
 
 from keras_capsules._common.arguments import invalid, spelled
 from keras_capsules._common.types import Array
-from keras_capsules.datasets._masks.values import MaskValues, checked_value, value_order
+from keras_capsules.datasets._masks.values import (
+    SMALL_INDICES,
+    MaskValues,
+    checked_value,
+    common_indices,
+    value_order,
+)
 
 VOID = 255
 
 _BINARY_NAMES = ("background", "foreground")
-# Index masks stay below this, while masks that are meant to be looked at spread their greys out.
-_SMALL_INDICES = 64
 _RARE_SHARE = 1e-5
-# Soft edges and JPEG leave at least so many light greys, on at most this share of the pixels.
+# Soft edges leave at least so many light greys, on at most this share of the pixels.
 _MANY_GREYS, _EDGE_SHARE = 16, 0.1
+# A mask that once was a JPEG has at least so many values that are almost white.
+_MANY_WHITES = 4
 
 
 @dataclass(frozen=True)
@@ -30,13 +36,20 @@ class Legend:
     numbers: dict[str, int]
 
     @classmethod
-    def given(cls, classes: Mapping[Any, str], void: Collection[str]) -> Self:
+    def given(
+        cls, classes: Mapping[Any, str], void: Collection[str], indices: Mapping[str, int]
+    ) -> Self:
         """Takes a name for each value. Values of one name make one class."""
         if not isinstance(classes, Mapping):
             raise invalid("classes", "a dict with a name for each value of the masks", classes)
-        named = {checked_value("classes", value): str(name) for value, name in classes.items()}
+        named = {checked_value("classes", x, indices): str(name) for x, name in classes.items()}
         named = {value: name for value, name in named.items() if value not in void}
         names = tuple(dict.fromkeys(named.values()))
+        if len(names) == 2:
+            # The first of two classes is the background, however they were listed.
+            lowest = named[min(named, key=lambda x: indices.get(x, value_order(x)))]
+            first = next((x for x in names if x.casefold() == _BINARY_NAMES[0]), lowest)
+            names = names if names[0] == first else names[::-1]
         numbers = {value: names.index(name) for value, name in named.items()}
         return cls(names, numbers | dict.fromkeys(void, VOID))
 
@@ -46,21 +59,20 @@ class Legend:
         pixels: Counter[str] = Counter()
         for each in masks:
             pixels.update(each.pixels)
-        indices = _common_indices(masks)
-        # The names of a value are the value itself, and its index in a palette that all share.
+        indices = common_indices(masks)
         index_of = {x: indices.get(x, value_order(x)) for x in pixels}
-        voided = [x for x in pixels if {x, str(index_of[x])} & set(void or ())]
+        voided = list(void or ())
         values = sorted(set(pixels) - set(voided), key=index_of.__getitem__)
         if binary := _as_binary(masks, {each: pixels[each] for each in values}):
-            return cls(_BINARY_NAMES, binary | dict.fromkeys([*voided, *(void or ())], VOID))
+            return cls(_BINARY_NAMES, binary | dict.fromkeys(voided, VOID))
         others = [index_of[each] for each in values[:-1]]
         if void is None and len(others) > 1 and index_of[values[-1]] == VOID:
-            is_of_indices = max(others) < _SMALL_INDICES or 1 in others
+            is_of_indices = max(others) < SMALL_INDICES or 1 in others
             voided += [values.pop()] if is_of_indices else []
         _warn_of_rare_values(masks, {each: pixels[each] for each in values})
         names = tuple(str(indices[each]) if each in indices else each for each in values)
         numbers = {value: number for number, value in enumerate(values)}
-        return cls(names, numbers | dict.fromkeys([*voided, *(void or ())], VOID))
+        return cls(names, numbers | dict.fromkeys(voided, VOID))
 
     @property
     def void_values(self) -> list[str]:
@@ -82,14 +94,6 @@ class Legend:
         return np.array(numbers, "uint8")
 
 
-def _common_indices(masks: Sequence[MaskValues]) -> dict[str, int]:
-    """Returns each colour's index, if all masks have one palette and it is not just of greys."""
-    pairs = {pair for each in masks for pair in each.indices.items()}
-    is_one_to_one = len(pairs) == len(dict(pairs)) == len({index for _, index in pairs})
-    is_coloured = any(value[0] == "#" for value, _ in pairs)
-    return dict(pairs) if is_one_to_one and is_coloured and all(x.indices for x in masks) else {}
-
-
 def _as_binary(masks: Sequence[MaskValues], pixels: Mapping[str, int]) -> dict[str, int] | None:
     """Returns the numbers of a background and a foreground, if the values come to just those."""
     if len(pixels) == 2 and "0" in pixels:
@@ -101,7 +105,8 @@ def _as_binary(masks: Sequence[MaskValues], pixels: Mapping[str, int]) -> dict[s
         return None
     middle = sum(count for value, count in pixels.items() if 16 < int(value) < 240)
     light = sum(int(each) >= 128 for each in pixels)
-    if light < _MANY_GREYS or middle > _EDGE_SHARE * sum(pixels.values()):
+    is_blurred = light >= _MANY_GREYS or sum(int(x) >= 240 for x in pixels) >= _MANY_WHITES
+    if not is_blurred or middle > _EDGE_SHARE * sum(pixels.values()):
         return None
     warnings.warn(
         "The masks are black and white with greys between, as soft edges or JPEG leave. Values "

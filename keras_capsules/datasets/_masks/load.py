@@ -18,7 +18,13 @@ from keras_capsules._common.arguments import (
 )
 from keras_capsules._common.types import Array
 from keras_capsules.datasets._dataset import Dataset
-from keras_capsules.datasets._images.decode import from_0_to_1, image_size, quiet_pillow, read_image
+from keras_capsules.datasets._images.decode import (
+    from_0_to_1,
+    image_size,
+    opened,
+    quiet_pillow,
+    read_image,
+)
 from keras_capsules.datasets._images.duplicates import rows_to_set_aside
 from keras_capsules.datasets._images.image_files import ImageFiles, is_grey
 from keras_capsules.datasets._images.pixels import MAX_SIDE, Format, with_channels
@@ -26,7 +32,13 @@ from keras_capsules.datasets._images.source import Source, by_field
 from keras_capsules.datasets._masks.legend import VOID, Legend
 from keras_capsules.datasets._masks.pairs import Pair, find_pairs
 from keras_capsules.datasets._masks.rasters import Raster, RasterFile, Tiles
-from keras_capsules.datasets._masks.values import MaskValues, checked_value, read_mask
+from keras_capsules.datasets._masks.values import (
+    MaskValues,
+    checked_value,
+    common_indices,
+    in_one_form,
+    read_mask,
+)
 
 # Images up to the first side train whole, and larger ones in patches of the second.
 _LONGEST_WHOLE_SIDE, _PATCH_SIDE = 256, 128
@@ -96,7 +108,7 @@ class MaskSource(Source):
             )
         thumbnails = ImageFiles([each.path for each in images], _THUMBNAIL, 1)
         rows = np.arange(len(images))
-        aside = rows_to_set_aside(thumbnails, rows, max(share, 1 / len(rows)), seed)
+        aside = rows_to_set_aside(thumbnails, rows, max(share, 1 / len(rows)), seed, by_folder=True)
         return [tuple(x.of(at) for x in labelled) for at in (np.setdiff1d(rows, aside), aside)]
 
 
@@ -125,8 +137,10 @@ def load_masks(
             None finds them by words such as "mask", "label" and "annot".
         classes: A name for each value in the masks, such as `{0: "road", "#ff0000": "car"}`. Any
             other value is then an error. None makes a class of each value in the training masks.
-        void: The value of pixels without a label, or a list of them. None selects 255 if the other
-            values are small indices.
+            Of two classes, the first is the one called "background", or else that of the lowest
+            value. If all masks share a palette of colours, a number is an index into it.
+        void: The value of pixels without a label, or a list of them. Without `classes`, None
+            selects 255 if the other values are small indices.
         image_size: A side, or `(height, width)`, to stretch each image and mask to. None keeps
             their sizes, which may differ from image to image.
         patch_size: The side, or the sides, of what the model sees at once. None selects whole
@@ -140,10 +154,12 @@ def load_masks(
             value, or a file is damaged.
 
     Example:
-        >>> for name in ("a", "b"):
+        >>> import os
+        >>> os.mkdir("scans")
+        >>> for name in ("scans/a", "scans/b"):
         ...     keras.utils.save_img(f"{name}.png", np.random.rand(20, 30, 3))
         ...     keras.utils.save_img(f"{name}_mask.png", np.eye(20, 30)[..., None])
-        >>> data = kc.datasets.load_masks(".")
+        >>> data = kc.datasets.load_masks("scans")
         >>> data.class_names, data.y_train.shape
         (('background', 'foreground'), (1, 20, 30))
     """
@@ -163,19 +179,19 @@ def read_mask_folder(
     """A `Legend` as `classes` is that of a trained model, to which `void` adds."""
     if form.channels not in (None, 1, 3):
         raise invalid("channels", "1 or 3 for image files, which are grey or RGB", form.channels)
-    if void is not None:
-        void = [checked_value("void", x) for x in (void if isinstance(void, list) else [void])]
     root, file = Path(folder).expanduser(), RasterFile()
     pairs = find_pairs(root, [masks] if isinstance(masks, str) else masks or ())
     with quiet_pillow():
-        images, places, values, greys = zip(
-            *(_read(x, form.size, file) for x in pairs), strict=True
-        )
+        images, places, found, greys = zip(*(_read(x, form.size, file) for x in pairs), strict=True)
 
+    values = in_one_form(found)
+    indices = common_indices(values)
+    if void is not None:
+        void = [checked_value("void", each, indices) for each in _listed(void)]
     if isinstance(classes, Legend):
         legend = replace(classes, numbers=classes.numbers | dict.fromkeys(void or (), VOID))
     elif classes is not None:
-        legend = Legend.given(classes, void or ())
+        legend = Legend.given(classes, void or (), indices)
     else:
         training = [x for x, pair in zip(values, pairs, strict=True) if pair.split == "train"]
         legend = Legend.found_in(training or values, void)
@@ -192,6 +208,19 @@ def read_mask_folder(
     return MaskSource(root, legend.class_names, splits, mask_values=legend.numbers)
 
 
+def read_to_segment(path: Path, size: tuple[int, int] | None) -> tuple[tuple[int, int], Array]:
+    """Returns an image's own size, and its pixels at `size`, if that is given."""
+    with opened(path) as image:
+        # Pages of another size are previews, and phones put a second frame in a JPEG.
+        if image.format == "TIFF" and image.n_frames > 1:
+            first = image.size
+            image.seek(1)
+            if image.size == first:
+                raise ValueError(f"it is a stack of {image.n_frames} pages, and must be one slice")
+    own_size = image_size(path)
+    return own_size, read_image(path, size or own_size)
+
+
 def as_image(rgb: Raster, channels: int) -> Raster:
     """Takes what `read_image` gave, and has its slices come out as a model takes them."""
     convert = functools.partial(_from_0_to_1, channels=channels)
@@ -202,7 +231,19 @@ def resized_mask(mask: Array, size: tuple[int, int]) -> Array:
     """Takes the nearest pixel, since a mean of labels is no label."""
     from PIL import Image
 
+    if mask.shape == size:
+        return mask
     return np.asarray(Image.fromarray(mask).resize(size[::-1], Image.Resampling.NEAREST))
+
+
+def _listed(void: Any) -> Sequence[Any]:
+    if not isinstance(void, list | tuple):
+        return [void]
+    is_a_triple = len(void) == 3 and all(isinstance(each, int | np.integer) for each in void)
+    if is_a_triple and (isinstance(void, tuple) or len(set(void)) < 3):
+        fix = 'Write a colour as "#ff0000" or "255,0,0", and several values as a list.'
+        raise invalid("void", "plainly one colour, or plainly three values", void, fix)
+    return void
 
 
 def _from_0_to_1(rgb: Array, channels: int) -> Array:
@@ -212,14 +253,14 @@ def _from_0_to_1(rgb: Array, channels: int) -> Array:
 def _read(
     pair: Pair, size: tuple[int, int] | None, file: RasterFile
 ) -> tuple[Raster, Raster, MaskValues, bool]:
-    own_size, (places, values) = image_size(pair.image), read_mask(pair.mask)
+    (own_size, rgb), (places, values) = read_to_segment(pair.image, size), read_mask(pair.mask)
     if places.shape != own_size:
         raise ValueError(
             f"The mask '{pair.mask}' is {'x'.join(map(str, places.shape))}, and its image "
             f"'{pair.image}' is {'x'.join(map(str, own_size))}, as height x width. They must have "
             "one size. Check that they belong together, and that both or neither were turned."
         )
-    rgb, places = read_image(pair.image, size or own_size), resized_mask(places, size or own_size)
+    places = resized_mask(places, size or own_size)
     return file.add(pair.image, rgb), file.add(pair.mask, places), values, is_grey(rgb)
 
 

@@ -75,9 +75,13 @@ def _images_and_masks(
         wanted = (each.rstrip("/\\").casefold() for each in patterns)
         return any(fnmatch.filter(map(str.casefold, names(path)), each) for each in wanted)
 
-    worded = {x for x in paths if any(map(_MASK_WORD.fullmatch, _words(" ".join(names(x)))))}
-    if len(worded) == len(paths):
-        worded = set()
+    def with_a_mask_word(parts: slice) -> set[Path]:
+        words = {each: _words(" ".join([*names(each)][parts])) for each in paths}
+        found = {each for each in paths if any(map(_MASK_WORD.fullmatch, words[each]))}
+        return found if len(found) < len(paths) else set()
+
+    # Where the masks have folders of their own, an image may be called target_1.png.
+    worded = with_a_mask_word(slice(-1)) or with_a_mask_word(slice(-1, None))
     masks = set(filter(is_chosen, paths)) if patterns else worded
     if not patterns and not masks:
         # Nobody keeps masks as JPEG and photos as PNG.
@@ -126,8 +130,9 @@ def _split_of(top: Path, path: Path) -> str:
 def _nearest(mask: Path, images: list[Path]) -> Path | None:
     """Where several images have one name, it picks that in the most similar folder."""
 
-    def likeness(image: Path) -> tuple[int, bool]:
-        return len(set(image.parts[:-1]) & set(mask.parts[:-1])), image.stem in mask.stem
+    def likeness(image: Path) -> tuple[int, int]:
+        shared_folders = len(set(image.parts[:-1]) & set(mask.parts[:-1]))
+        return shared_folders, len(image.stem) * (image.stem in mask.stem)
 
     most = max(map(likeness, images), default=None)
     if len(best := [each for each in images if likeness(each) == most]) > 1:

@@ -1,6 +1,7 @@
 """The values in mask files. Each is written as text: "7" for an index or a grey, or "#ff0000"."""
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,12 @@ from keras_capsules.datasets._images.decode import opened, upright
 # Colours are numbered after all greys, which may have 16 bits.
 _FIRST_COLOUR = 2**24
 _MOST_VALUES = 256
+# Index masks stay below this, while masks that are meant to be looked at spread their greys out.
+SMALL_INDICES = 64
+# JPEG moves black and white by less than this, except at edges.
+_JPEG_NOISE = 32
+# Edges spread over many greys, so one that has this share of the pixels is a class.
+_CLASS_SHARE = 0.005
 
 
 @dataclass(frozen=True)
@@ -38,7 +45,8 @@ def read_mask(path: Path) -> tuple[Array, MaskValues]:
     with opened(path) as image:
         if getattr(image, "n_frames", 1) > 1:
             raise ValueError(f"it has {image.n_frames} frames, and a mask must have one")
-        codes, indices = _codes(upright(image))
+        read = _jpeg_codes if image.format == "JPEG" else _codes
+        codes, indices = read(upright(image))
         # A GIF's encoder chooses the indices, so they mean nothing to its author.
         indices = {} if image.format == "GIF" else indices
     found, counts = np.unique(codes, return_counts=True)
@@ -51,11 +59,33 @@ def read_mask(path: Path) -> tuple[Array, MaskValues]:
     return np.searchsorted(found, codes).astype("uint8"), MaskValues(path, pixels, indices)
 
 
-def checked_value(argument: str, value: Any) -> str:
-    """Takes a number, a colour as "#ff0000" or "255,0,0", or a tuple of red, green and blue."""
+def in_one_form(masks: Sequence[MaskValues]) -> Sequence[MaskValues]:
+    """Beside masks of plain indices, a palette only makes them visible, as `predict`'s does."""
+    plain = [value_order(value) for each in masks if not each.indices for value in each.pixels]
+    if max(plain, default=0) >= _FIRST_COLOUR or not any(0 < x < SMALL_INDICES for x in plain):
+        return masks
+    return [
+        MaskValues(x.path, {str(x.indices.get(key, key)): n for key, n in x.pixels.items()}, {})
+        for x in masks
+    ]
+
+
+def common_indices(masks: Sequence[MaskValues]) -> dict[str, int]:
+    """Returns each colour's index, if all masks have one palette and it is not just of greys."""
+    pairs = {pair for each in masks for pair in each.indices.items()}
+    is_one_to_one = len(pairs) == len(dict(pairs)) == len({index for _, index in pairs})
+    is_coloured = any(value[0] == "#" for value, _ in pairs)
+    return dict(pairs) if is_one_to_one and is_coloured and all(x.indices for x in masks) else {}
+
+
+def checked_value(argument: str, value: Any, indices: Mapping[str, int]) -> str:
+    """Takes a number, a colour as "#ff0000" or "255,0,0", or a tuple of red, green and blue.
+
+    A number among `indices` stands for the colour at that place in the palette.
+    """
     text = ",".join(map(str, value)) if isinstance(value, tuple | list) else str(value).strip()
     if text.isdecimal() and int(text) < 2**16:
-        return str(int(text))
+        return next((x for x, index in indices.items() if index == int(text)), str(int(text)))
     if re.fullmatch("#[0-9a-fA-F]{6}", text):
         return _as_text(int(_colour_codes(np.array(rgb_of(text)))))
     if re.fullmatch(r"\d+(, *\d+){2}", text) and max(rgb := [*map(int, text.split(","))]) < 256:
@@ -85,19 +115,37 @@ def _codes(image: Any) -> tuple[Array, dict[str, int]]:
             )
         return values.astype("int32"), {}
     if image.mode == "P":
-        places, colours = np.asarray(image), np.zeros((256, 3), "uint8")
-        colours.flat[: len(image.getpalette())] = image.getpalette()
-        codes, used = _colour_codes(colours), np.unique(places).tolist()
-        # A palette that was never filled in has one colour for several indices.
-        if not colours.any():
-            return places.astype("int32"), {}
-        return codes[places], {_as_text(int(codes[each])): each for each in used}
+        return _palette_codes(image)
     rgba = np.asarray(image.convert("RGBA"))
     codes, is_clear = _colour_codes(rgba[..., :3]), rgba[..., 3] < 128
     # A mask that was painted on a transparent layer may well be black.
     if is_clear.any() and not codes[~is_clear].any():
         codes = np.full_like(codes, 255)
     return np.where(is_clear, 0, codes), {}
+
+
+def _palette_codes(image: Any) -> tuple[Array, dict[str, int]]:
+    places, colours = np.asarray(image), np.zeros((256, 3), "uint8")
+    colours.flat[: len(image.getpalette())] = image.getpalette()
+    codes, used = _colour_codes(colours), np.unique(places).tolist()
+    # Programs leave the unused part of a palette black, so an index there stands for itself.
+    is_black = codes == 0
+    codes = np.where(is_black & (is_black.cumsum() > 1), np.arange(256), codes)
+    indices = {_as_text(int(codes[each])): each for each in used}
+    if len(indices) < len(used) and image.format != "GIF":
+        raise ValueError("its palette does not give each of its indices a colour of its own")
+    return codes[places], indices
+
+
+def _jpeg_codes(image: Any) -> tuple[Array, dict[str, int]]:
+    """Undoes the noise that JPEG adds, which is possible for two distant values alone."""
+    grey, tint = np.asarray(image.convert("L")), np.ptp(np.asarray(image.convert("RGB")), -1)
+    between = np.bincount(grey.ravel(), minlength=256)[_JPEG_NOISE:-_JPEG_NOISE]
+    if tint.max() > _JPEG_NOISE or 0 < grey.max() < 128 or between.max() > _CLASS_SHARE * grey.size:
+        raise ValueError(
+            "JPEG blurs labels, so a mask must be a PNG, GIF or TIFF unless it is black and white"
+        )
+    return np.where(grey < 128, 0, 255).astype("int32"), {}
 
 
 def _colour_codes(rgb: Array) -> Array:

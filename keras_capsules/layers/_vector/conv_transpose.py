@@ -1,6 +1,5 @@
 """Capsule layers that enlarge a grid, for the decoder of a segmenter."""
 
-
 from keras import ops
 
 from keras_capsules._common.saving import saveable

@@ -75,6 +75,9 @@ def capsule_segmenter(
     """
     *grid, channels = _checked_shape(input_shape)
     chosen = _PRESETS[one_of("preset", preset, _PRESETS)]
+    for argument, value in {"routing": routing, "share_weights": share_weights}.items():
+        if preset == "unet" and value is not None:
+            raise invalid(argument, "None for the U-Net, which has no capsules", value)
     image = keras.Input((*[None] * len(grid), channels), name="padded_image")
     outputs = chosen.network(
         image,

@@ -43,7 +43,7 @@ class CapsuleSegmenter(CapsuleModel):
             `(batch, *grid, classes)`. Two more entries each add a term to the loss.
             `"reconstruction"` is compared with the input wherever the mask is not 0, and
             `"coarse_scores"`, on a coarser grid, with the share that each class has of each cell.
-        grid: The sides of an exported file's input and of `predict_masks`'s tiles, or None for
+        grid: The sides of an exported file's input and of `predict_mask`'s tiles, or None for
             each that is left open. The model itself takes any.
         side_multiple: What the network's sides must be divisible by.
         default_loss: What `compile` uses when given no loss: `"crossentropy"` or `"margin"`.
@@ -165,10 +165,16 @@ class CapsuleSegmenter(CapsuleModel):
         network = keras.saving.deserialize_keras_object(config["network"])
         return cls(**{**config, "network": network})
 
+    @property
+    def _void(self) -> int | None:
+        """A loss that the user compiled with has the last word."""
+        return getattr(self.loss, "ignore_class", self.ignore_class)
+
     def _output_info(self) -> OutputInfo:
         return OutputInfo(
             "mask" if self._num_classes == 1 else "pixel_scores",
             self.class_names,
+            is_segmenter=True,
             image_size=self.image_size,
             mask_values=self.mask_values,
         )
@@ -186,7 +192,7 @@ class CapsuleSegmenter(CapsuleModel):
         x = ops.convert_to_tensor(only_input(needed_input(x), self))
         if (outputs := self._last_pass.results_for(y_pred).get("outputs")) is None:
             outputs = self.network(self._padded(x), training=training)
-        labels = encode_masks(ops.convert_to_tensor(y), tuple(y_pred.shape), self.ignore_class)
+        labels = encode_masks(ops.convert_to_tensor(y), tuple(y_pred.shape), self._void)
         targets = labels.targets
         if labels.is_void is not None:
             targets = ops.where(ops.expand_dims(labels.is_void, -1), 0.0, targets)
@@ -226,8 +232,7 @@ class CapsuleSegmenter(CapsuleModel):
             scores_shape = self.compute_output_shape(np.shape(data.inputs))
             if data.labels is None:
                 raise invalid("y", "masks, unless `x` gives (images, masks) batches", None)
-            void = getattr(self.loss, "ignore_class", self.ignore_class)
-            check_masks(np.asarray(data.labels), scores_shape, void)
+            check_masks(np.asarray(data.labels), scores_shape, self._void)
         return data.x
 
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from PIL import Image
 
 import keras_capsules as kc
 from tests.datasets.masks.samples import COLOURS, blocks, save, write_pairs
@@ -29,6 +30,7 @@ def assert_masks_fit_images(data, count):
         ("train/{}.png", "trainannot/{}.png"),
         ("training/images/{}_training.tif", "training/1st_manual/{}_manual1.gif"),
         ("leftImg8bit/train/ulm/ulm_{}_leftImg8bit.png", "gtFine/train/ulm/ulm_{}_gtFine_ids.png"),
+        ("images/target_{}.png", "masks/target_{}.png"),
         ("face_masks/photos/{}.png", "face_masks/labels/{}_L.png"),
     ],
 )
@@ -89,9 +91,92 @@ def test_void_and_named_classes(rng, tmp_path):
     assert data.class_names == ("0", "1", "2")
     assert (data.y_train[:][:, 0] == 255).all()
     data = kc.datasets.load_masks(tmp_path, classes={2: "car", 0: "road", 255: "car"}, void=1)
-    assert data.class_names == ("car", "road")
-    assert data.mask_values == {"2": 0, "0": 1, "255": 0, "1": 255}
+    assert data.class_names == ("road", "car")
+    assert data.mask_values == {"2": 1, "0": 0, "255": 1, "1": 255}
     assert data.class_pixels().sum() == (data.y_train[:] != 255).sum()
+
+
+def test_the_background_comes_first(rng, tmp_path):
+    images, masks = blocks(rng, 5, classes=2)
+    write_pairs(tmp_path, images, 255 - 255 * masks)
+    data = kc.datasets.load_masks(tmp_path, classes={0: "ink", 255: "Background"})
+    assert data.class_names == ("Background", "ink")
+    assert_masks_fit_images(data, 5)
+
+
+@pytest.mark.parametrize("void", [(255, 0, 0), [255, 0, 0], (0, 11, 255)])
+def test_three_numbers_may_be_a_colour(void, rng, tmp_path):
+    with pytest.raises(ValueError, match="plainly one colour"):
+        kc.datasets.load_masks(write_pairs(tmp_path, *blocks(rng, 2)), void=void)
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+def test_jpeg_masks_must_be_black_and_white(mode, rng, tmp_path):
+    images, masks = blocks(rng, 5, classes=2)
+    stored = masks if mode == "L" else masks[..., None].repeat(3, -1)
+    data = kc.datasets.load_masks(write_pairs(tmp_path, images, stored * 255, mask="masks/{}.jpg"))
+    assert data.class_names == ("background", "foreground")
+    assert_masks_fit_images(data, 5)
+    three = blocks(rng, 1)[1][0]
+    for wrong in (three, three * 127, COLOURS[three]):
+        save(tmp_path / "masks/1.jpg", wrong)
+        with pytest.raises(ValueError, match=r"1.jpg.*JPEG blurs labels"):
+            kc.datasets.load_masks(tmp_path)
+
+
+def test_masks_that_once_were_jpeg(rng, tmp_path):
+    images, masks = blocks(rng, 5, classes=2)
+    noisy = np.abs(masks * 255 - rng.integers(6, size=masks.shape)).astype("uint8")
+    with pytest.warns(UserWarning, match="from 128 up"):
+        assert_masks_fit_images(kc.datasets.load_masks(write_pairs(tmp_path, images, noisy)), 5)
+
+
+def test_void_in_the_unused_part_of_a_palette(rng, tmp_path):
+    images, masks = blocks(rng, 5)
+    masks[1:, 0] = 255
+    palette = np.pad(COLOURS, [(0, 253), (0, 0)])
+    data = kc.datasets.load_masks(write_pairs(tmp_path, images, masks, palette=palette))
+    for each in data.y_train.whole:
+        assert np.array_equal(each[:], masks[int(each.path.stem) - 1])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"void": 2}, {"void": "#000000"}, {"void": 2, "classes": {0: "sky", 1: "road"}}],
+)
+def test_numbers_are_indices_into_a_shared_palette(options, rng, tmp_path):
+    images, masks = blocks(rng, 5)
+    data = kc.datasets.load_masks(
+        write_pairs(tmp_path, images, masks, palette=COLOURS[::-1]), **options
+    )
+    for each in data.y_train.whole:
+        assert np.array_equal(each[:], np.array([0, 1, 255])[masks[int(each.path.stem) - 1]])
+
+
+def test_predicted_masks_may_join_plain_ones(rng, tmp_path):
+    images, masks = blocks(rng, 5)
+    write_pairs(tmp_path, images, masks)
+    write_pairs(tmp_path, images[:3], masks[:3], palette=COLOURS[::-1])
+    data = kc.datasets.load_masks(tmp_path)
+    assert data.class_names == ("0", "1", "2")
+    assert_masks_fit_images(data, 5)
+
+
+def test_the_slices_of_a_patient_stay_on_one_side(rng, tmp_path):
+    for patient in range(5):
+        write_pairs(tmp_path / f"patient{patient}", *blocks(rng, 4))
+    data = kc.datasets.load_masks(tmp_path)
+    assert len({each.path.parent for each in data.x_test.whole}) == 1
+    assert len(data.x_test.whole) == 4
+
+
+def test_a_stack_is_no_image(rng, tmp_path):
+    images, masks = blocks(rng, 3)
+    write_pairs(tmp_path, images, masks, "images/{}.tif")
+    first, *others = map(Image.fromarray, images)
+    first.save(tmp_path / "images/2.tif", save_all=True, append_images=others)
+    with pytest.raises(ValueError, match=r"2.tif.*a stack of 3 pages"):
+        kc.datasets.load_masks(tmp_path)
 
 
 def test_faults_are_named(rng, tmp_path):

@@ -69,8 +69,8 @@ def test_learns_shapes_and_ignores_void(preset, classes, rng):
 
 def test_the_extra_terms_ignore_void_pixels_and_the_background(rng):
     x, model = rng.random((2, 8, 8, 1), "float32"), small(preset="ucaps", decoder=True)
-    model.ignore_class, model.coarse_weight = 255, 0.0
-    model.compile("sgd")
+    model.coarse_weight = 0.0
+    model.compile("sgd", kc.losses.MarginLoss(ignore_class=255))
 
     def extra(label):
         masks, scores = np.full((2, 8, 8), label), model(x)
@@ -97,6 +97,18 @@ def test_wrong_data_is_named():
         model.fit(x[..., 0], np.zeros((2, 8, 8)))
     with pytest.raises(ValueError, match="`input_shape` must be"):
         small((8, 8))
+    with pytest.raises(ValueError, match="`routing` must be None for the U-Net"):
+        small(preset="unet", routing="dynamic")
+
+
+@pytest.mark.parametrize("classes", [1, slow(3)])
+def test_the_dice_loss_of_keras_serves(classes, rng):
+    x, model = rng.random((2, 16, 16, 1), "float32"), small(classes=classes)
+    masks = np.eye(3, dtype="float32")[rng.integers(3, size=(2, 16, 16))][..., :classes]
+    model.compile("sgd", keras.losses.Dice())
+    scores = model.predict(x, verbose=0)
+    expected = 1 - 2 * (scores * masks).sum() / (scores + masks).sum()
+    assert model.evaluate(x, masks, verbose=0) == pytest.approx(expected, abs=1e-5)
 
 
 def edge_finder(tile):
