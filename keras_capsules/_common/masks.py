@@ -46,7 +46,7 @@ def check_mask_shape(shape: Shape, scores_shape: Shape) -> None:
         raise ValueError(
             f"Predictions of shape {tuple(scores_shape)} need masks of class numbers, ({sides}), "
             f"or one-hot masks, ({sides}, {classes}). Received: labels of shape {tuple(shape)}. "
-            f"{_IF_CAPSULES}"
+            f"{'Give each mask the size of its image.' if len(shape) > 2 else _IF_CAPSULES}"
         )
 
 

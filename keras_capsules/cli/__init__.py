@@ -19,6 +19,8 @@ _COMMANDS = {"train": train, "evaluate": evaluate, "predict": predict, "export":
 # The flags that stand for the library's arguments in its errors and warnings.
 _FLAGS = {
     "name_or_path": "--data",
+    "folder": "--data",
+    "path": "--data",
     "calibration_data": "--data",
     "verification_data": "--data",
     "verification_labels": "the labels of --data",

@@ -53,5 +53,9 @@ def with_flags_of(run: dict[str, Any], arguments: argparse.Namespace) -> argpars
     if data.suffix.lower() not in (".npy", ".npz"):
         flags["columns"] = arguments.columns or run.get("columns")
     if flags.get("data") and not flags["masks"]:
-        flags["masks"] = [x for x in run.get("masks") or () if any(data.rglob(x))] or None
+        flags["masks"] = [x for x in run.get("masks") or () if _occurs(x, data)] or None
     return argparse.Namespace(**flags)
+
+
+def _occurs(pattern: str, folder: Path) -> bool:
+    return any(each.match(pattern) for each in folder.absolute().rglob("*"))

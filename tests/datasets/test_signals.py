@@ -28,6 +28,8 @@ def read(text, tmp_path, columns=None, encoding="utf-8"):
         "# " + CLEAN.replace(",", " "),
         "t_ms,ax,ay\n(ms),g,m/s2\n0,1.5,-2\n,,\n1,0.25,3e3\n2,-.5,4\n",
         "epoch (ms),ax,ay,activity_id\n0,1.5,-2,1\n1,0.25,3e3,1\n2,-.5,4,1\n",
+        "Gain,1\nOffset,0,0\n" + CLEAN,
+        "user,state,ax,ay\nann,ok,1.5,-2\nann,ok,0.25,3e3\nann,low,-.5,4\n",
         "Time (s),ax,ay,label\n0,1.5,-2,walk\n0.1,0.25,3e3,walk\n0.2,-.5,4,walk\n",
         "ax,ay,Remarks\n1.5,-2,\n0.25,3e3,door opens\n-.5,4,\n",
         ",ax,ay\n0,1.5,-2\n1,0.25,3e3\n2,-.5,4\n",
@@ -63,6 +65,10 @@ def test_columns_without_names(header, tmp_path):
         ("0.25,3e3", ",", "are empty, and may be missing steps: row 3"),
         (CLEAN, 'ax\n1\n""\n2\n3\n', "may be missing steps: row 3"),
         (CLEAN, "1\n2\n\n3\n", "may be missing steps: row 3"),
+        (CLEAN, "a\tb\n937\t2\n1,075\t3\n", "ambiguous whether the comma in '1,075'"),
+        (CLEAN, "a;b\n937;2\n1.075;3\n", "ambiguous whether the point in '1.075'"),
+        (CLEAN, "t,a,b\n0,1,2\n1,3,4\nMean,2,3\n", "seem to sum up the steps: row 4"),
+        (CLEAN, "t,a,b\n0,1,2\n1,3,4\n\n,4,6\n", "seem to sum up the steps: row 5"),
         (CLEAN, "", "an empty file"),
     ],
 )
@@ -76,6 +82,7 @@ def test_faults_are_named_with_their_rows(old, new, message, tmp_path):
     [
         ("0\n0.5\n", [[0], [0.5]], "begins with 0, which is read as a step"),
         ("0,1\n7,-8\n", [[0, 1], [7, -8]], "begins with 0,1"),
+        ("410,435\n0.5,2\n", [[410, 435], [0.5, 2]], "begins with 410,435"),
         ("1,5\n2,25\n", [[1, 5], [2, 25]], "is read as two columns"),
     ],
 )
@@ -94,6 +101,20 @@ def test_a_channel_that_gives_the_class_away(channel, message, rng, tmp_path):
     np.savez(tmp_path / "a.npz", x=x, y=np.arange(10) % 2)
     with pytest.warns(UserWarning, match=f"channel 3 .*{message}"):
         kc.datasets.load_signals(tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize("heading", ["T", "T(°C)", "t [K]", "t1", "%", "[V]", "давление"])
+def test_channels_that_are_no_times(heading, tmp_path):
+    assert read(CLEAN.replace("ax", heading), tmp_path).channel_names == (heading, "ay")
+
+
+def test_a_row_for_each_channel_is_named(rng, tmp_path):
+    for number in range(4):
+        (folder := tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)
+        np.savetxt(folder / f"{number}.csv", rng.random((3, 12)))
+    with pytest.warns(UserWarning, match="12 channels and just 3 step"):
+        kc.datasets.load_signals(tmp_path)
+    assert kc.datasets.load_signals(tmp_path, columns=2).input_shape == (3, 1)
 
 
 def test_padding_is_told_from_values(rng, tmp_path):
@@ -139,7 +160,7 @@ def test_arrays(rng, tmp_path):
     with pytest.raises(ValueError, match="--task signal"):
         kc.datasets.load(path)
     x[0, 5:] = np.nan
-    np.savez(path, x_train=x, y_train=y, x_test=x, y_test=y, channel_names=["a", "b"])
+    np.savez(path, x_train=x, y_train=y, x_test=x, y_test=y, channel_names=[b"a", b"b"])
     data = kc.datasets.load_signals(path)
     assert (data.class_names, data.channel_names, data.mask_zero) == (("3", "10"), ("a", "b"), True)
     np.testing.assert_allclose(data.x_train, np.nan_to_num(x), atol=1e-6)

@@ -160,7 +160,8 @@ def _class_rows(scored: Any) -> list[dict[str, Any]]:
 def _describe(data: Any) -> Iterator[str]:
     sizes = {each.shape[:2] for each in data.x_train.whole}
     if sizes != {data.input_shape[:2]}:
-        yield f"That is a patch's size. An epoch has {len(data.x_train):,}, from random places."
+        patches = f"{len(data.x_train):,} patches of {'x'.join(map(str, data.input_shape[:2]))}"
+        yield f"The images keep their sizes. An epoch has {patches}, from random places."
     if data.num_classes == 2:
         pixels = data.class_pixels()
         yield (

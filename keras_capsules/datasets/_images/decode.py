@@ -157,7 +157,8 @@ def _grey_values(image: Any) -> Array:
     values = np.asarray(upright(image), "float32")
     if not 0 <= values.min() <= values.max() <= white:
         raise ValueError(
-            f"its values run from {values.min():g} to {values.max():g}, not 0..{white}"
+            f"its values run from {values.min():g} to {values.max():g}, not 0..{white}, and must "
+            "be scaled to that"
         )
     values = np.where(values == image.info.get("transparency", -1), 1, values / white)
     # Pillow inverts a WhiteIsZero TIFF only up to 8 bits.

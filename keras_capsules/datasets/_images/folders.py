@@ -152,6 +152,12 @@ def _classes(folder: Path, finder: ImageFinder) -> dict[str, list[Path]]:
     classes: dict[str, list[Path]] = {}
     for each in folders:
         if not (images := finder.images_among(files(each))):
-            raise ValueError(f"The class folder '{each}' holds no images. Add some, or remove it.")
+            has_tables = any(x.suffix.lower() == ".csv" for x in files(each))
+            fix = (
+                "For series, use --task signal or `load_signals`"
+                if has_tables
+                else "Add some, or remove it"
+            )
+            raise ValueError(f"The class folder '{each}' holds no images. {fix}.")
         classes.setdefault(plain_name(each), []).extend(images)
     return classes

@@ -44,8 +44,8 @@ class Archive:
         if dtype.hasobject:
             raise ValueError(
                 f"The array '{key}' in '{self.path}' holds Python objects, which are never "
-                "unpickled. Save numbers or strings, such as `y.astype(str)`, and keep images of "
-                "several sizes as files in class folders."
+                "unpickled. Save numbers or strings, such as `y.astype(str)`. Pad series with "
+                "NaN, and keep images of several sizes as files in class folders."
             )
         check_declared_size(self.path, shape)
         if dtype.itemsize > _MAX_ITEM_BYTES:

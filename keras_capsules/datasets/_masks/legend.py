@@ -10,8 +10,8 @@ import numpy as np
 
 from keras_capsules._common.arguments import invalid, spelled
 from keras_capsules._common.types import Array
+from keras_capsules.datasets._masks.mask_file import NOISE
 from keras_capsules.datasets._masks.values import (
-    SMALL_INDICES,
     MaskValues,
     checked_value,
     common_indices,
@@ -22,7 +22,11 @@ VOID = 255
 
 _BINARY_NAMES = ("background", "foreground")
 _RARE_SHARE = 1e-5
-# Soft edges leave at least so many light greys, on at most this share of the pixels.
+# Greys that are meant to be told apart by eye are at least this light, unlike a few indices.
+_FIRST_GREY = 24
+# Narrow soft edges leave at least so many greys, and hardly any inside an area of grey.
+_FEW_GREYS, _SOLID_SHARE = 2, 0.02
+# Wide ones leave at least so many light greys, on at most this share of the pixels.
 _MANY_GREYS, _EDGE_SHARE = 16, 0.1
 # A mask that once was a JPEG has at least so many values that are almost white.
 _MANY_WHITES = 4
@@ -66,8 +70,8 @@ class Legend:
         if binary := _as_binary(masks, {each: pixels[each] for each in values}):
             return cls(_BINARY_NAMES, binary | dict.fromkeys(voided, VOID))
         others = [index_of[each] for each in values[:-1]]
-        if void is None and len(others) > 1 and index_of[values[-1]] == VOID:
-            is_of_indices = max(others) < SMALL_INDICES or 1 in others
+        if void is None and len(others) > 1 and index_of[values[-1]] in (VOID, 2**16 - 1):
+            is_of_indices = indices or 1 in others or max(others) < _FIRST_GREY + len(others)
             voided += [values.pop()] if is_of_indices else []
         _warn_of_rare_values(masks, {each: pixels[each] for each in values})
         names = tuple(str(indices[each]) if each in indices else each for each in values)
@@ -81,7 +85,7 @@ class Legend:
     def lookup_table(self, mask: MaskValues) -> Array:
         """Returns the class of each of a file's values, and refuses one that has none."""
         numbers = []
-        for value, count in mask.pixels.items():
+        for value, count in zip(mask.values, mask.counts, strict=True):
             # Black at index 1 is still the value 0, so an index serves only an unknown colour.
             number = self.numbers.get(value, self.numbers.get(str(mask.indices.get(value))))
             if number is None:
@@ -99,14 +103,15 @@ def _as_binary(masks: Sequence[MaskValues], pixels: Mapping[str, int]) -> dict[s
     if len(pixels) == 2 and "0" in pixels:
         return {each: int(each != "0") for each in pixels}
     # Some tools write a foreground as 1 and others as 255, but none writes both in one file.
-    if set(pixels) == {"0", "1", "255"} and not any({"1", "255"} <= set(x.pixels) for x in masks):
+    if set(pixels) == {"0", "1", "255"} and not any({"1", "255"} <= set(x.values) for x in masks):
+        path = next(each.path for each in masks if "255" in each.values)
+        warnings.warn(
+            f"Some masks hold 1 and others 255, as '{path}' does, so both are the foreground. If "
+            f"255 marks pixels without a label, pass it as {spelled('void')}.",
+            stacklevel=2,
+        )
         return {"0": 0, "255": 1, "1": 1}
-    if not pixels or max(map(value_order, pixels)) > 255:
-        return None
-    middle = sum(count for value, count in pixels.items() if 16 < int(value) < 240)
-    light = sum(int(each) >= 128 for each in pixels)
-    is_blurred = light >= _MANY_GREYS or sum(int(x) >= 240 for x in pixels) >= _MANY_WHITES
-    if not is_blurred or middle > _EDGE_SHARE * sum(pixels.values()):
+    if not _are_blurred(masks, {value_order(value): count for value, count in pixels.items()}):
         return None
     warnings.warn(
         "The masks are black and white with greys between, as soft edges or JPEG leave. Values "
@@ -116,10 +121,22 @@ def _as_binary(masks: Sequence[MaskValues], pixels: Mapping[str, int]) -> dict[s
     return {"0": 0, "255": 1} | {str(each): int(each >= 128) for each in range(256)}
 
 
+def _are_blurred(masks: Sequence[MaskValues], pixels: Mapping[int, int]) -> bool:
+    """Tells black and white with soft edges, or with JPEG's noise, from classes in grey."""
+    if not 128 <= max(pixels, default=0) < 256:
+        return False
+    greys = [count for value, count in pixels.items() if NOISE < value < 256 - NOISE]
+    if len(greys) >= _FEW_GREYS and sum(x.solid_grey for x in masks) < _SOLID_SHARE * sum(greys):
+        return True
+    light, white = (sum(value >= least for value in pixels) for least in (128, 256 - NOISE))
+    has_many = light >= _MANY_GREYS or white >= _MANY_WHITES
+    return has_many and sum(greys) <= _EDGE_SHARE * sum(pixels.values())
+
+
 def _warn_of_rare_values(masks: Sequence[MaskValues], pixels: Mapping[str, int]) -> None:
     least = _RARE_SHARE * sum(pixels.values())
     if rare := [value for value, count in pixels.items() if count < max(least, 10)]:
-        path = next(each.path for each in masks if rare[0] in each.pixels)
+        path = next(each.path for each in masks if rare[0] in each.values)
         warnings.warn(
             f"The mask value(s) {', '.join(rare[:10])} cover hardly any pixels, and become classes "
             f"all the same. {rare[0]} is in '{path}'. If they are slips, mend them or pass them as "

@@ -30,6 +30,7 @@ from keras_capsules.datasets._images.image_files import ImageFiles, is_grey
 from keras_capsules.datasets._images.pixels import MAX_SIDE, Format, with_channels
 from keras_capsules.datasets._images.source import Source, by_field
 from keras_capsules.datasets._masks.legend import VOID, Legend
+from keras_capsules.datasets._masks.mask_file import read_mask
 from keras_capsules.datasets._masks.pairs import Pair, find_pairs
 from keras_capsules.datasets._masks.rasters import Raster, RasterFile, Tiles
 from keras_capsules.datasets._masks.values import (
@@ -37,7 +38,6 @@ from keras_capsules.datasets._masks.values import (
     checked_value,
     common_indices,
     in_one_form,
-    read_mask,
 )
 
 # Images up to the first side train whole, and larger ones in patches of the second.
@@ -180,7 +180,10 @@ def read_mask_folder(
     if form.channels not in (None, 1, 3):
         raise invalid("channels", "1 or 3 for image files, which are grey or RGB", form.channels)
     root, file = Path(folder).expanduser(), RasterFile()
-    pairs = find_pairs(root, [masks] if isinstance(masks, str) else masks or ())
+    patterns = masks if isinstance(masks, list | tuple) else [masks] * (masks is not None)
+    if not all(isinstance(each, str | os.PathLike) and Path(each).parts for each in patterns):
+        raise invalid("masks", "a folder's name or a pattern, or a list of them", masks)
+    pairs = find_pairs(root, list(map(str, patterns)))
     with quiet_pillow():
         images, places, found, greys = zip(*(_read(x, form.size, file) for x in pairs), strict=True)
 

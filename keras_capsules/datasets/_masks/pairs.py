@@ -1,12 +1,11 @@
 """Finds the images in a folder, tells them from their masks, and pairs the two by name."""
 
-import fnmatch
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from keras_capsules._common.arguments import invalid, spelled
 from keras_capsules.datasets._images.decode import is_meant_as_image
@@ -16,7 +15,7 @@ from keras_capsules.datasets._walk import files, plain_name
 _MASK_WORD = re.compile(
     "(mask|label|annot|annotation|ann|gt|gtfine|(ground)?truth|seg|segmentation|manual|target)s?"
 )
-_IMAGE_WORD = re.compile("(image|img|photo|picture|frame|raw|input|rgb)s?")
+_IMAGE_WORD = re.compile("(image|img|photo|picture|frame|raw|input|rgb|sat)s?")
 _JOINED_TO_A_SPLIT = re.compile(f"({'|'.join(sorted(SPLIT_WORDS, key=len, reverse=True))})(.+)")
 _NAMED = 5
 
@@ -33,7 +32,7 @@ class Pair:
 def find_pairs(root: Path, patterns: Sequence[str]) -> list[Pair]:
     """`patterns` pick out the masks. Without any, words such as "mask" or "labels" do."""
     if not root.is_dir():
-        raise invalid("name_or_path", "a folder of images and masks", str(root), "It is no folder.")
+        raise invalid("folder", "a folder of images and masks", str(root), "It is no folder.")
     paths = list(filter(is_meant_as_image, files(root)))
     # Unpacking an archive often puts one more folder on top, whose name must not count.
     top = Path(os.path.commonpath([each.parent for each in paths] or [root]))
@@ -72,8 +71,11 @@ def _images_and_masks(
         return (plain_name(Path(each)) for each in path.relative_to(top).parts)
 
     def is_chosen(path: Path) -> bool:
-        wanted = (each.rstrip("/\\").casefold() for each in patterns)
-        return any(fnmatch.filter(map(str.casefold, names(path)), each) for each in wanted)
+        # A pattern may end at the file or at one of its folders, and have several parts.
+        parts = [*top.absolute().parts, *names(path)]
+        ends = range(len(top.absolute().parts) + 1, len(parts) + 1)
+        places = (PurePath(*map(str.casefold, parts[:end])) for end in ends)
+        return any(place.match(each.casefold()) for place in places for each in patterns)
 
     def with_a_mask_word(parts: slice) -> set[Path]:
         words = {each: _words(" ".join([*names(each)][parts])) for each in paths}
@@ -90,10 +92,11 @@ def _images_and_masks(
     # Beside the masks that were chosen, others are no images either.
     images = [each for each in paths if each not in masks and each not in worded]
     if not images or not masks:
+        that_match = f" that match {' or '.join(map(repr, patterns))}" * bool(patterns)
         raise ValueError(
             f"'{top}' must hold images and their masks, such as images/1.png and masks/1.png. "
-            f"Received: {len(images)} images and {len(masks)} masks. Name the masks' folder, or "
-            f"give a pattern for their files, with {spelled('masks')}."
+            f"Received: {len(images)} images and {len(masks)} masks{that_match}. Name the masks' "
+            f"folder, or give a pattern for their files, with {spelled('masks')}."
         )
     return images, [each for each in paths if each in masks]
 
@@ -103,7 +106,7 @@ def _words(name: str) -> list[str]:
     # This is how Cityscapes marks its images.
     name = re.sub("(?<=[a-z])(?=[A-Z])", " ", name.replace("leftImg8bit", "image")).casefold()
     words: list[str] = []
-    for word in re.findall(r"\d+|[^\W\d_]+", name):
+    for word in re.findall(r"1st|2nd|\d+|[^\W\d_]+", name):
         joined = _JOINED_TO_A_SPLIT.fullmatch(word)
         words += joined.groups() if joined and _is_role(joined[2]) else [word]
     return words

@@ -30,6 +30,9 @@ def read_labelled_arrays(path: Path) -> dict[str, list[tuple[Series, str]]]:
         every, widths = zip(*labels.values(), strict=True)
         given = archive.read(keys["names"].popitem()[1])
         names = names_by_label(given, np.concatenate(every), widths[0], path)
+    shapes = {key: archive.shapes[key] for key in keys["images"].values()}
+    if len({each[2:] or (1,) for each in shapes.values()}) > 1:
+        raise ValueError(f"All splits in '{path}' must have the same channels. Received: {shapes}.")
     splits = {}
     for split, key in keys["images"].items():
         series, y = series_in(archive, key), labels[split][0].tolist()
@@ -73,7 +76,7 @@ def series_in(archive: Archive, key: str) -> list[Series]:
         )
     names = None
     if _NAMES_KEY in archive.shapes:
-        names = tuple(map(str, archive.read(_NAMES_KEY).ravel().tolist()))
+        names = tuple(archive.read(_NAMES_KEY).astype(str).ravel().tolist())
         if len(names) != x.shape[2]:
             raise ValueError(f"{name} has {x.shape[2]} channels, but {_NAMES_KEY} has {names}.")
     ends_in_zeros = not is_padding.any()

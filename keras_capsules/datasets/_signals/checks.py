@@ -40,3 +40,13 @@ def warn_of_inner_zeros(series: Sequence[Array], path: Path) -> None:
             "cut all series to one length.",
             stacklevel=2,
         )
+
+
+def warn_of_wide_tables(series: Sequence[Array], path: Path) -> None:
+    steps, channels = max(each.shape for each in series)
+    if channels > steps:
+        warnings.warn(
+            f"The files in '{path}' are read with a row for each step, though they then have "
+            f"{channels} channels and just {steps} step(s). If a row is a channel, transpose them.",
+            stacklevel=2,
+        )

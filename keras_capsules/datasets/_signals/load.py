@@ -17,7 +17,11 @@ from keras_capsules.datasets._images.pixels import MOST_VALUES
 from keras_capsules.datasets._images.source import Source, by_field, class_order
 from keras_capsules.datasets._images.splits import split_folders
 from keras_capsules.datasets._signals.arrays import read_labelled_arrays
-from keras_capsules.datasets._signals.checks import warn_of_inner_zeros, warn_of_odd_channels
+from keras_capsules.datasets._signals.checks import (
+    warn_of_inner_zeros,
+    warn_of_odd_channels,
+    warn_of_wide_tables,
+)
 from keras_capsules.datasets._signals.table import SUFFIXES, Series, read_series
 from keras_capsules.datasets._walk import files, plain_name, subfolders
 
@@ -114,7 +118,7 @@ class SignalSource(Source):
 def load_signals(
     path: str | os.PathLike[str],
     *,
-    columns: str | Sequence[str] | None = None,
+    columns: str | int | Sequence[str | int] | None = None,
     validation_split: float = 0.0,
     seed: int = 0,
 ) -> Signals:
@@ -142,8 +146,8 @@ def load_signals(
         ((16, 50, 3), ('run', 'walk'))
     """
     share, seed = share_below_one("validation_split", validation_split), whole_number("seed", seed)
-    given = None if columns is None else [columns] if isinstance(columns, str) else columns
-    return read_signals(path, given and list(map(str, given))).as_dataset(seed, share)
+    given = None if columns is None else [columns] if isinstance(columns, str | int) else columns
+    return read_signals(path, list(map(str, given or ()))).as_dataset(seed, share)
 
 
 def read_signals(
@@ -161,7 +165,7 @@ def read_signals(
     else:
         allowed = "a folder with a folder of CSV files for each class"
         allowed += f", for {spelled('columns')}" if columns else ", or a .npz file"
-        raise invalid("name_or_path", allowed, str(name_or_path))
+        raise invalid("path", allowed, str(name_or_path))
     every = [series for each in found.values() for series, _ in each]
     is_new, layout = layout is None, layout or Layout.of(every)
     names = sorted({name for each in found.values() for _, name in each}, key=class_order)
@@ -175,6 +179,8 @@ def read_signals(
     if is_new:
         in_order = [layout.fitted(each) for each in every]
         warn_of_odd_channels(in_order, layout.channel_names, path)
+        if path.is_dir():
+            warn_of_wide_tables(in_order, path)
         if layout.mask_zero:
             warn_of_inner_zeros(in_order, path)
     return SignalSource(path, tuple(names), splits, layout=layout)

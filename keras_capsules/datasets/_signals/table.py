@@ -22,10 +22,11 @@ _ROWS_LOOKED_AT = 100
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _WITH_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _MISSING = {"", "nan", "-nan", "na", "n/a", "#n/a", "null", "none", "?", "-", "inf", "-inf"}
+_TIME_UNITS = ("s", "ms", "us", "µs", "ns", "sec", "seconds")
 # Headings of columns that count the steps, or repeat the folder's class, and so are no channels.
 _NO_CHANNEL = re.compile(
-    r"|(t|epoch|elapsed|zeit)( (s|ms|us|ns|sec|seconds))?|ts"
-    r"|(unix|epoch|elapsed|date)? ?time ?(stamp)?( ?(s|ms|us|ns|sec|seconds))?"
+    r"(t|epoch|elapsed|zeit|(unix|epoch|elapsed|date)? ?time ?(stamp)?)"
+    rf"( ?({'|'.join(_TIME_UNITS)}))?"
     r"|date|seconds( elapsed)?|millis|index|idx|step|sample|frame|unnamed"
     r"|(label|class|activity)( ?id)?"
 )
@@ -77,7 +78,9 @@ def read_series(path: Path, columns: Sequence[str] | None) -> Series:
         raise ValueError(f"'{path}' must have a column of values. Received: only {headings}.")
     if len(chosen) == width:
         _refuse_empty_steps(text, separator, steps, path)
-    mark = _decimal_mark([row.cells[at] for row in steps for at in chosen], separator, path)
+    for at in set(range(width)) - set(chosen):
+        _refuse_summaries(steps, at, path)
+    mark = _decimal_mark([[row.cells[at] for row in steps] for at in chosen], separator, path)
     values = np.stack([_column(steps, at, headings[at], mark, path) for at in chosen], 1)
     return Series(str(path), values, tuple(headings[at] for at in chosen) if header else None)
 
@@ -98,11 +101,11 @@ def _is_number(cell: str) -> bool:
 
 
 def _is_step(row: Row) -> bool:
-    """A time and a label may stand beside the numbers, but "Subject 12" is a title."""
+    """A time and labels may stand beside the numbers, but "Subject 12" is a title."""
     texts = [x for x in row.cells if not _is_number(x) and x.lower() not in _MISSING]
     words = [each for each in texts if not each[0].isdecimal()]
     is_title = row.cells[0] in words and len(_trimmed(row.cells)) <= 2
-    return any(map(_is_number, row.cells)) and len(words) <= 1 and not is_title
+    return sum(map(_is_number, row.cells)) >= max(1, len(words)) and not is_title
 
 
 def _first_step(rows: list[Row], path: Path) -> int:
@@ -112,13 +115,18 @@ def _first_step(rows: list[Row], path: Path) -> int:
             f"'{path}' must have a row of numbers for each step, with a column for each channel. "
             f"Received: {'none' if rows else 'an empty file'}. Replace it, or remove it."
         )
-    if _numbers_the_columns(first := rows[start].cells) and start + 1 < len(rows):
-        rest = (x for row in rows[start + 1 : start + 4] for x in row.cells)
-        has_decimals = any(not each.lstrip("-").isdecimal() for each in rest if each)
-        if first[0] == "" or (has_decimals and len(_trimmed(first)) > 1):
-            return start + 1
-        if not start:
-            _warn_of_a_guess(path, f"begins with {','.join(first)}, which is read as a step")
+    # Settings such as "Gain,1,1" may stand above the header.
+    settings = itertools.takewhile(lambda row: row.cells[0][:1].isalpha(), rows[:_ROWS_LOOKED_AT])
+    usual = _usual_width(rows[start:])
+    header = next((at for at, x in enumerate(settings) if _could_be_header(x.cells, usual)), -1)
+    start = next((at for at in range(header + 1, len(rows)) if _is_step(rows[at])), start)
+    first, rest = rows[start].cells, [x for row in rows[start + 1 : start + 4] for x in row.cells]
+    has_decimals = any(not each.lstrip("-").isdecimal() for each in rest if each)
+    is_numbered, is_wide = header < 0 and _numbers_the_columns(first), len(_trimmed(first)) > 1
+    if rest and is_numbered and (first[0] == "" or (has_decimals and is_wide)):
+        return start + 1
+    if rest and not start and (is_numbered or (has_decimals and is_wide and _rises(first))):
+        _warn_of_a_guess(path, f"begins with {','.join(first)[:40]}, which is read as a step")
     # A damaged first step must not pass for a header or a title.
     width = len(_trimmed(rows[start].cells))
     headers = [at for at in range(start) if _could_be_header(rows[at].cells, width)]
@@ -175,6 +183,13 @@ def _refuse_empty_steps(text: str, separator: str, steps: list[Row], path: Path)
         raise error_at(path, empty, 0, "are empty, and may be missing steps", fix)
 
 
+def _refuse_summaries(steps: list[Row], at: int, path: Path) -> None:
+    """A spreadsheet's row of sums or means has a word or nothing in the column of times."""
+    others = [row for row in steps if not row.cells[at].lstrip("+-.")[:1].isdecimal()]
+    if 0 < len(others) < len(steps) / 2 and others == steps[-len(others) :]:
+        raise error_at(path, others, at, "seem to sum up the steps", "Remove them.")
+
+
 def _could_be_header(cells: list[str], width: int) -> bool:
     has_values = any(map(_is_number, cells)) or all(each.lower() in _MISSING for each in cells)
     return not has_values and len(_trimmed(cells)) >= width and sum(map(bool, cells)) >= width - 1
@@ -184,6 +199,11 @@ def _numbers_the_columns(cells: list[str]) -> bool:
     """pandas does so for an unnamed table, with or without an index before them."""
     numbered = _trimmed(cells[not cells[0] :])
     return numbered == list(map(str, range(len(numbered))))
+
+
+def _rises(cells: list[str]) -> bool:
+    """True for headings such as 1,2,3, or the wavelengths of a spectrometer."""
+    return all(map(str.isdecimal, cells)) and all(np.diff(list(map(int, cells))) > 0)
 
 
 def _usual_width(steps: list[Row]) -> int:
@@ -213,24 +233,34 @@ def _trimmed(cells: list[str]) -> list[str]:
 
 
 def _is_no_channel(heading: str) -> bool:
-    if heading.isdecimal() or re.search(r"[^\W\d_a-zA-Z]", re.sub(r"[(\[].*", "", heading)):
-        return False
-    # "T" and "t1" are more likely to be temperatures.
-    words = re.findall(r"[a-z]+|\d+", re.sub(r"[(\[].*|: 0$", "", heading.lower()))
-    return bool(_NO_CHANNEL.fullmatch(" ".join(words))) and heading.partition(" ")[0] != "T"
+    name, unit = (each.strip(" )]") for each in (*re.split(r"[(\[]", heading, maxsplit=1), "")[:2])
+    words = " ".join(re.findall(r"[^\W\d_]+|\d+", name.lower().removesuffix(": 0")))
+    if words == "t":
+        # This may as well be a temperature.
+        return unit in _TIME_UNITS or (name == "t" and not unit)
+    return heading in ("", "#") or bool(_NO_CHANNEL.fullmatch(words))
 
 
-def _decimal_mark(cells: list[str], separator: str, path: Path) -> str:
-    with_comma = [each for each in cells if "," in each and _is_number(each)]
-    if not with_comma:
-        return "."
-    has_point = any("." in each for each in cells)
-    if has_point or (separator == "," and all(map(_WITH_THOUSANDS.fullmatch, with_comma))):
+def _decimal_mark(columns: list[list[str]], separator: str, path: Path) -> str:
+    with_comma = [x for cells in columns for x in cells if "," in x and _is_number(x)]
+    is_mixed = any("." in x for cells in columns for x in cells)
+    is_quoted = separator == "," and all(map(_WITH_THOUSANDS.fullmatch, with_comma))
+    doubtful = with_comma if is_mixed or is_quoted else []
+    if doubtful := doubtful or next(filter(None, map(_thousands_among, columns)), []):
+        mark = "comma" if "," in doubtful[0] else "point"
         raise ValueError(
-            f"It is ambiguous whether the comma in {with_comma[0]!r} of '{path}' marks decimals or "
+            f"It is ambiguous whether the {mark} in {doubtful[0]!r} of '{path}' marks decimals or "
             "thousands. Save the numbers without separators of thousands."
         )
-    return ","
+    return "," if with_comma else "."
+
+
+def _thousands_among(cells: list[str]) -> list[str]:
+    """Beside 937, 1,075 is hardly a number near 1."""
+    marked = [each for each in cells if "," in each or "." in each]
+    has_hundreds = any(re.fullmatch(r"[+-]?[1-9]\d\d", each) for each in cells)
+    are_small = all(_WITH_THOUSANDS.fullmatch(x) and len(x.lstrip("+-")) < 7 for x in marked)
+    return marked if has_hundreds and are_small else []
 
 
 def _column(steps: list[Row], at: int, heading: str, mark: str, path: Path) -> Array:

@@ -143,6 +143,9 @@ class CapsuleSegmenter(CapsuleModel):
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Works as in Keras, after checking the masks."""
         kwargs = by_name(super().fit, self._checked(x, y), y, *args, **kwargs)
+        if (weights := kwargs.get("class_weight")) is not None:
+            fix = "Keras weighs whole samples. Pass it to `capsule_segmenter`, or to the loss."
+            raise invalid("class_weight", "None in a segmenter's `fit`", weights, fix)
         if isinstance(given := kwargs.get("validation_data"), tuple | list) and len(given) > 1:
             self._checked(*given[:2])
         return super().fit(**kwargs)

@@ -42,7 +42,11 @@ def predict_mask(
         >>> kc.models.predict_mask(model, np.zeros((50, 70, 1))).shape
         (50, 70)
     """
-    _, *grid, channels = model.input_shape
+    takes, gives = (getattr(model, name, None) for name in ("input_shape", "output_shape"))
+    if not (isinstance(takes, tuple) and isinstance(gives, tuple) and len(takes) == len(gives)):
+        allowed = "a Keras model or a `kc.export.TFLiteModel` that gives scores for each pixel"
+        raise invalid("model", allowed, model)
+    _, *grid, channels = takes
     if tile_size is None and None in grid:
         raise invalid("tile_size", "given for a model whose sides are open", None)
     tile = positive_ints("tile_size", grid if tile_size is None else tile_size, len(grid))
@@ -51,7 +55,10 @@ def predict_mask(
             f"`image` must have {len(grid)} axes of any size and then {channels} channel(s), "
             f"without a batch axis. Received: shape {shape}."
         )
-    predict = getattr(model, "predict_on_batch", None) or model.predict
+    predict = getattr(model, "predict_on_batch", None)
+    if predict is None and list(tile) != grid:
+        raise invalid("tile_size", f"None, or the {tuple(grid)} that the file takes", tile_size)
+    predict = predict or model.predict
     return mask_by_tiles(predict, image, tile, number("overlap", overlap, 0, 0.9))
 
 
@@ -63,6 +70,8 @@ def mask_by_tiles(
     mask = np.empty(grid, "uint8")
     while group := list(itertools.islice(places, max(1, _PIXELS_AT_ONCE // math.prod(tile)))):
         tiles = np.stack([padded_to(image[*(read for read, _ in at)], tile) for at in group])
+        if not np.isfinite(tiles).all():
+            raise ValueError("`image` must be finite. Received: NaN or infinity. Fill those in.")
         scores = np.asarray(predict(tiles.astype("float32")))
         mask = mask.astype("int32", copy=False) if scores.shape[-1] > 256 else mask
         for at, each in zip(group, scores, strict=True):

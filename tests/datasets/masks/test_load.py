@@ -30,6 +30,8 @@ def assert_masks_fit_images(data, count):
         ("train/{}.png", "trainannot/{}.png"),
         ("training/images/{}_training.tif", "training/1st_manual/{}_manual1.gif"),
         ("leftImg8bit/train/ulm/ulm_{}_leftImg8bit.png", "gtFine/train/ulm/ulm_{}_gtFine_ids.png"),
+        ("Image_{}L.jpg", "Image_{}L_1stHO.png"),
+        ("{}_sat.jpg", "{}_mask.png"),
         ("images/target_{}.png", "masks/target_{}.png"),
         ("face_masks/photos/{}.png", "face_masks/labels/{}_L.png"),
     ],
@@ -61,15 +63,15 @@ def test_forms_of_masks(form, suffix, rng, tmp_path):
     assert_masks_fit_images(kc.datasets.load_masks(tmp_path), 5)
 
 
-@pytest.mark.parametrize("form", ["0/255", "bits", "mixed", "16 bits", "alpha"])
+@pytest.mark.parametrize("form", ["0/255", "bits", "16 bits", "black paint", "pale paint"])
 def test_forms_of_binary_masks(form, rng, tmp_path):
     images, masks = blocks(rng, 5, classes=2)
     stored = {
         "0/255": masks * 255,
         "bits": masks > 0,
-        "mixed": [masks[0], *(masks[1:] * 255)],
         "16 bits": masks * np.uint16(65535),
-        "alpha": masks[..., None] * np.array([0, 0, 0, 255], "uint8"),
+        "black paint": masks[..., None] * np.array([0, 0, 0, 255], "uint8"),
+        "pale paint": masks[..., None] * np.array([0, 255, 0, 100], "uint8"),
     }
     data = kc.datasets.load_masks(write_pairs(tmp_path, images, stored[form]))
     assert data.class_names == ("background", "foreground")
@@ -96,6 +98,44 @@ def test_void_and_named_classes(rng, tmp_path):
     assert data.class_pixels().sum() == (data.y_train[:] != 255).sum()
 
 
+def test_1_beside_255_is_named(rng, tmp_path):
+    images, masks = blocks(rng, 5, classes=2)
+    write_pairs(tmp_path, images, [masks[0], *(masks[1:] * 255)])
+    with pytest.warns(UserWarning, match="both are the foreground"):
+        assert_masks_fit_images(kc.datasets.load_masks(tmp_path), 5)
+
+
+def test_an_empty_mask_with_a_clear_corner(rng, tmp_path):
+    images, masks = blocks(rng, 5, classes=2)
+    images[0], masks[0] = 40, 0
+    rgba = 255 * np.stack([masks, masks, masks, np.ones_like(masks)], -1)
+    rgba[0, 0, 0] = 0
+    assert_masks_fit_images(kc.datasets.load_masks(write_pairs(tmp_path, images, rgba)), 5)
+
+
+def test_thin_lines_that_were_shrunk(rng, tmp_path):
+    lines = (rng.random((5, 48, 64)) < 0.1).astype("uint8") * 255
+    masks = [np.asarray(Image.fromarray(each).reduce(2)) for each in lines]
+    with pytest.warns(UserWarning, match="from 128 up"):
+        data = kc.datasets.load_masks(write_pairs(tmp_path, blocks(rng, 5)[0], masks))
+    assert data.class_names == ("background", "foreground")
+
+
+@pytest.mark.parametrize(
+    ("values", "classes"), [((0, 50, 255), 3), ((0, 1, 2, 65535), 3), ((0, 7, 15, 255), 3)]
+)
+def test_the_last_value_is_void_among_indices_alone(values, classes, rng, tmp_path):
+    images, masks = blocks(rng, 5, classes=len(values))
+    write_pairs(tmp_path, images, np.array(values, "uint16")[masks])
+    assert kc.datasets.load_masks(tmp_path).num_classes == classes
+
+
+@pytest.mark.parametrize("pattern", ["b/", "set/b", "b/*.PNG", "{}/set/b"])
+def test_masks_may_be_named_by_a_path(pattern, rng, tmp_path):
+    write_pairs(tmp_path / "set", *blocks(rng, 5), "a/{}.png", "b/{}.png")
+    assert_masks_fit_images(kc.datasets.load_masks(tmp_path, masks=pattern.format(tmp_path)), 5)
+
+
 def test_the_background_comes_first(rng, tmp_path):
     images, masks = blocks(rng, 5, classes=2)
     write_pairs(tmp_path, images, 255 - 255 * masks)
@@ -117,7 +157,7 @@ def test_jpeg_masks_must_be_black_and_white(mode, rng, tmp_path):
     data = kc.datasets.load_masks(write_pairs(tmp_path, images, stored * 255, mask="masks/{}.jpg"))
     assert data.class_names == ("background", "foreground")
     assert_masks_fit_images(data, 5)
-    three = blocks(rng, 1)[1][0]
+    three = blocks(rng, 1, (12, 16))[1][0].repeat(2, 0).repeat(2, 1)
     for wrong in (three, three * 127, COLOURS[three]):
         save(tmp_path / "masks/1.jpg", wrong)
         with pytest.raises(ValueError, match=r"1.jpg.*JPEG blurs labels"):
@@ -135,7 +175,9 @@ def test_void_in_the_unused_part_of_a_palette(rng, tmp_path):
     images, masks = blocks(rng, 5)
     masks[1:, 0] = 255
     palette = np.pad(COLOURS, [(0, 253), (0, 0)])
-    data = kc.datasets.load_masks(write_pairs(tmp_path, images, masks, palette=palette))
+    write_pairs(tmp_path, images, masks, palette=palette)
+    save(tmp_path / "masks/1.png", COLOURS[masks[0]])
+    data = kc.datasets.load_masks(tmp_path)
     for each in data.y_train.whole:
         assert np.array_equal(each[:], masks[int(each.path.stem) - 1])
 

@@ -93,6 +93,10 @@ def test_wrong_data_is_named():
         model.fit(x, np.full((2, 8, 8), 255))
     with pytest.raises(ValueError, match="need masks of class numbers"):
         model.fit(x, np.zeros(2))
+    with pytest.raises(ValueError, match="the size of its image"):
+        model.fit(x, np.zeros((2, 4, 8)))
+    with pytest.raises(ValueError, match="Pass it to `capsule_segmenter`"):
+        model.fit(x, np.zeros((2, 8, 8)), class_weight={0: 1, 1: 2, 2: 3})
     with pytest.raises(ValueError, match="A grey image needs a last axis"):
         model.fit(x[..., 0], np.zeros((2, 8, 8)))
     with pytest.raises(ValueError, match="`input_shape` must be"):
@@ -119,7 +123,9 @@ def edge_finder(tile):
         scores[(slice(None), *[slice(1, -1)] * len(tile), 2)] = 0
         return scores
 
-    return SimpleNamespace(input_shape=(None, *tile, 1), predict=predict)
+    return SimpleNamespace(
+        input_shape=(None, *tile, 1), output_shape=(None, *tile, 3), predict=predict
+    )
 
 
 @pytest.mark.parametrize(
@@ -137,6 +143,16 @@ def test_an_image_may_be_smaller_than_a_tile():
         [2, 1],
         [2, 1],
     ]
+
+
+def test_wrong_arguments_of_predict_mask():
+    model, image = edge_finder((8, 8)), np.ones((9, 9, 1))
+    with pytest.raises(ValueError, match="`model` must be"):
+        kc.models.predict_mask("runs/scans", image)
+    with pytest.raises(ValueError, match=r"`tile_size` must be None, or the \(8, 8\)"):
+        kc.models.predict_mask(model, image, tile_size=4)
+    with pytest.raises(ValueError, match="must be finite"):
+        kc.models.predict_mask(model, image * np.nan)
 
 
 def test_only_the_mask_grows_with_the_image():
