@@ -65,9 +65,12 @@ class Jax:
         return self._compiled(_stateless(layer), layer, inputs)
 
     def step(self, layer: keras.Layer, inputs: Any) -> Run:
+        return self._compiled(self.gradients(layer), layer, inputs)
+
+    def gradients(self, layer: keras.Layer) -> Any:
+        """Returns a function of the trainable weights and the inputs."""
         watched = 0 if isinstance(layer, keras.Model) else (0, 1)
-        gradients = self._jax.grad(lambda *both: _loss(_stateless(layer)(*both)), watched)
-        return self._compiled(gradients, layer, inputs)
+        return self._jax.grad(lambda *both: _loss(_stateless(layer)(*both)), watched)
 
     def peak_mb(self) -> float:
         accelerator = self._jax.devices()[0].memory_stats()

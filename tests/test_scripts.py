@@ -119,6 +119,18 @@ def test_photo_baselines(task, expected, tmp_path, rng):
     )
 
 
+@pytest.mark.release
+@only_on("tensorflow")
+@pytest.mark.parametrize("network", ["matrix", "deepcaps", "stacked"])
+def test_paper_sizes_benchmark(network, tmp_path, rng):
+    x, y = rng.integers(256, size=(138, 17, 17), dtype="uint8"), np.arange(138) % 2
+    np.savez(tmp_path / "data.npz", x_train=x[10:], y_train=y[10:], x_test=x[:10], y_test=y[:10])
+    arguments = [network, "--data", tmp_path / "data.npz", "--epochs", 1]
+    output = run_python("-m", "benchmarks.paper_sizes", *arguments).stdout
+    assert re.search(r"\bloss: -?\d", output)
+    assert re.search(r": \d+\.00%\n$", output)
+
+
 def test_the_exposures_of_a_tile_stay_on_one_side(tmp_path):
     for kind, tile, exposure in itertools.product(["Free", "Crack"], range(20), range(1, 7)):
         (tmp_path / f"MT_{kind}/Imgs").mkdir(parents=True, exist_ok=True)

@@ -22,6 +22,7 @@ if "check" in sys.argv[1:]:
     os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
     # A GPU would otherwise multiply with ten bits.
     os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
 
 import keras
 import numpy as np

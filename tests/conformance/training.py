@@ -6,6 +6,7 @@ import keras
 import numpy as np
 
 import keras_capsules as kc
+from keras_capsules._common.backend import device_kind
 from tests.distribute.families import compiled, data
 
 TOLERANCE = 1e-4
@@ -46,8 +47,10 @@ def check(name, path):
     expected, differences = json.loads(path.with_suffix(".json").read_text()), []
     strategies = [kc.distribute.get_strategy("default")]
     if keras.backend.backend() == "jax":
+        # The CPU is split into eight devices, but a GPU may be the only one.
+        count = 8 if device_kind() == "cpu" else len(keras.distribution.list_devices())
         strategies.append(kc.distribute.get_strategy())
-        assert strategies[1].num_replicas_in_sync == 8
+        assert strategies[1].num_replicas_in_sync == count
     for strategy in strategies:
         with strategy.scope():
             model = keras.saving.load_model(path.with_suffix(".keras"))
