@@ -69,6 +69,7 @@ def test_columns_without_names(header, tmp_path):
         (CLEAN, "a;b\n937;2\n1.075;3\n", "ambiguous whether the point in '1.075'"),
         (CLEAN, "t,a,b\n0,1,2\n1,3,4\nMean,2,3\n", "seem to sum up the steps: row 4"),
         (CLEAN, "t,a,b\n0,1,2\n1,3,4\n\n,4,6\n", "seem to sum up the steps: row 5"),
+        (CLEAN, "a\0b\n1\n", "`path` must be a CSV file"),
         (CLEAN, "", "an empty file"),
     ],
 )

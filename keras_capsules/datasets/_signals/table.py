@@ -54,7 +54,7 @@ class Series:
 
 def read_series(path: Path, columns: Sequence[str] | None) -> Series:
     """`columns` are headings or numbers from 1. None selects all but a column of times."""
-    text = read_text(path, "name_or_path").replace("\N{MINUS SIGN}", "-")
+    text = read_text(path, "path").replace("\N{MINUS SIGN}", "-")
     separator = _separator(text, path)
     rows = list(rows_of(text, separator, path))
     start = _first_step(rows, path)
