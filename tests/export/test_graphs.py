@@ -133,3 +133,14 @@ def test_moves_that_an_npu_lacks_are_rewritten_exactly(rng, tmp_path):
     options = {"quantization": "int8", "calibration_data": data, "min_agreement": 0}
     path = tmp_path / "m.tflite"
     assert to_tflite(model, path, **options).max_error < 0.51 / 127
+
+
+def test_litert_does_not_overwrite_a_tensor_that_is_read_again(rng, tmp_path):
+    """XNNPACK has no 16-bit kernels, so LiteRT's own planner shares out the buffers."""
+    inputs = keras.Input((12,))
+    kept = ops.tanh(inputs) + np.linspace(0, 1, 12, dtype="float32")
+    scaled = ops.reshape(kept, (-1, 3, 4)) * ops.reshape(inputs[:, :3], (-1, 3, 1))
+    model = keras.Model(inputs, ops.sum(scaled, (1, 2))[:, None] - kept)
+    x = rng.normal(size=(20, 12))
+    report = to_tflite(model, tmp_path / "a.tflite", quantization="int16x8", calibration_data=x)
+    assert report.max_error < 0.01

@@ -17,6 +17,7 @@ from keras_capsules.export._inputs import Samples
 from keras_capsules.export._pixels import pixel_input_name
 from keras_capsules.export._report import ExportError
 from keras_capsules.export._tflite.flatbuffer import File, read
+from keras_capsules.export._tflite.in_place import with_protective_copies
 from keras_capsules.export._tflite.pixel_input import with_pixel_input
 from keras_capsules.export._tflite.quantizer import quantized
 from keras_capsules.export._tflite.ranks import with_few_axes
@@ -66,10 +67,10 @@ def assemble(
         pairs = {first: second for first, second in pairs.items() if first.shape == second.shape}
         return precision_loss(exact, ends, graph, pairs, samples, outputs)
 
-    finished = graph
+    finished = with_protective_copies(graph)
     if description.pixel_input:
         scaling = description.input_scale or 1, description.input_offset
-        finished = with_pixel_input(graph, pixel_input_name(conversion.samples), *scaling)
+        finished = with_pixel_input(finished, pixel_input_name(conversion.samples), *scaling)
     name_after_layers(finished)
     return description.attached_to(replace(file, graph=finished), model.name), find_loss
 
