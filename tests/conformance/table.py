@@ -376,6 +376,17 @@ CASES = [
         "product",
     ),
     Case(
+        layers.GroupCapsuleLayer,
+        posed(5, dim=4),
+        {
+            **TYPES,
+            "group": groups.GeneralLinear(2),
+            "kernel_initializer": keras.initializers.RandomNormal(stddev=0.3),
+        },
+        "general_linear",
+        {"test_integer_tflite": "Random poses have singular means. See test_general_linear.py."},
+    ),
+    Case(
         layers.PrimaryGroupCapsule2D,
         Values((5, 4, 3)),
         {"per_channel": True, "threshold": 0.001},

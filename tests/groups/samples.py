@@ -4,13 +4,19 @@ import keras
 import numpy as np
 from PIL import Image, ImageDraw
 
-from keras_capsules.groups import SO2, SO3, Product, Translation
+from keras_capsules.groups import SO2, SO3, GeneralLinear, Product, Translation
 from tests.support import assert_close, to_numpy
 
-GROUPS = [SO2(), SO3(), Translation(3), Product(SO3(), Translation(1), SO2())]
+GROUPS = [SO2(), SO3(), Translation(3), GeneralLinear(3), Product(SO3(), Translation(1), SO2())]
+
+
+def within_reach(group, size):
+    """Matrices grow exponentially with their parameters, and so would the rounding errors."""
+    return size / (4 * group.n) if isinstance(group, GeneralLinear) else size
 
 
 def elements(group, rng, *shape, spread=2.0):
+    spread = within_reach(group, spread)
     return np.asarray(group.from_parameters(rng.normal(0, spread, (*shape, group.num_parameters))))
 
 

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, strategies
 from scipy.spatial.transform import Rotation
 
-from keras_capsules.groups import SO2, SO3, Product, Translation
+from keras_capsules.groups import SO2, SO3, GeneralLinear, Product, Translation
 from tests.groups.samples import GROUPS, assert_same_elements, elements
 from tests.support import assert_close, assert_finite_and_learning, outputs_and_gradients
 
@@ -91,6 +91,8 @@ def test_a_product_works_factor_by_factor():
         (lambda: SO2().from_parameters([1, 2]), r"expects parameters of shape \(\.\.\., 1\)"),
         (lambda: SO2().mean(np.ones((3, 2)), [1, 1]), r"Received: \(3, 2\) and \(2,\)"),
         (lambda: Translation(0), "`dim` must be a positive integer"),
+        (lambda: GeneralLinear(2.5), "`n` must be a positive integer"),
+        (lambda: GeneralLinear(2).inverse(np.eye(2)), r"of shape \(\.\.\., 4\)"),
         (lambda: Product([SO2(), SO3()]), "as separate arguments"),
         (lambda: Product(SO2, SO3), "an instance of `kc.groups.Group`"),
     ],

@@ -8,7 +8,7 @@ from keras_capsules.groups import SO2, SO3, Translation
 from keras_capsules.layers import GroupCapsuleLayer
 from tests import reference_groups
 from tests.conformance.table import posed
-from tests.groups.samples import GROUPS, elements, planar_capsules
+from tests.groups.samples import GROUPS, elements, planar_capsules, within_reach
 from tests.reference_groups import as_complex, as_pairs
 from tests.support import assert_close, needs_float64, outputs_and_gradients, tf, to_numpy
 
@@ -92,7 +92,7 @@ def test_the_fast_planar_form_has_the_plain_gradients(rng):
 def test_agreement_raises_the_activation_and_an_outlier_counts_least(group, rng):
     layer = GroupCapsuleLayer(1, group=group, kernel_initializer="zeros")
     poses = np.stack([elements(group, rng, 8, spread=each) for each in (0.05, 2)])
-    poses[0, 3] = group.from_parameters(np.full(group.num_parameters, 1.5))
+    poses[0, 3] = group.from_parameters(np.full(group.num_parameters, within_reach(group, 1.5)))
     routed = layer.route({"pose": poses, "activation": np.ones((2, 8))})
     assert routed.activations[0, 0] > routed.activations[1, 0]
     assert np.argmin(routed.couplings[0, :, 0]) == 3
