@@ -21,6 +21,7 @@ from keras_capsules.export._tflite.in_place import with_protective_copies
 from keras_capsules.export._tflite.pixel_input import with_pixel_input
 from keras_capsules.export._tflite.quantizer import quantized
 from keras_capsules.export._tflite.ranks import with_few_axes
+from keras_capsules.export._tflite.simplify import with_scalar_operands
 from keras_capsules.export._verification.precision_loss import (
     PrecisionLoss,
     layer_outputs,
@@ -77,4 +78,4 @@ def assemble(
 
 def _in_float(model: keras.Model, conversion: Conversion) -> File:
     file = read((convert if is_on_tensorflow() else convert_in_child)(model, conversion))
-    return replace(file, graph=with_few_axes(file.graph))
+    return replace(file, graph=with_few_axes(with_scalar_operands(file.graph)))

@@ -7,7 +7,31 @@ from typing import Any
 
 import numpy as np
 
-from keras_capsules.export._tflite.graph import Graph, Op, Value
+from keras_capsules.export._tflite.graph import Graph, Op, Value, constant
+
+_BROADCASTING = {"ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM", "POW"}
+_BROADCASTING |= {"EQUAL", "NOT_EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL"}
+
+
+def with_scalar_operands(graph: Graph) -> Graph:
+    """Hands an op a number itself, where the converter has spread it over a whole tensor.
+
+    It does so for ops on large tensors of rank 5, and the quantizer would not see a constant.
+    """
+    numbers: dict[Value, float] = {}
+
+    def rewritten(op: Op) -> list[Op]:
+        if op.name in ("BROADCAST_TO", "RESHAPE"):
+            if (number := numbers.get(op.inputs[0], op.inputs[0].number)) is not None:
+                numbers[op.outputs[0]] = number
+        elif op.name in _BROADCASTING:
+            for place, (x, other) in enumerate([op.inputs, op.inputs[::-1]]):
+                if x in numbers and other.shape == op.outputs[0].shape and -1 not in other.shape:
+                    scalar = constant(numbers[x], x.dtype)
+                    return [replace(op, inputs=[other, scalar] if place else [scalar, other])]
+        return [op]
+
+    return graph.rewritten(rewritten)
 
 
 def without_repeats(graph: Graph) -> Graph:

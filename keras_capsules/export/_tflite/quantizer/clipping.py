@@ -4,6 +4,7 @@ A few very long vectors would otherwise set the scale for all, although a squash
 as the rest. Clipping bends those few a little, and leaves more levels for the many.
 """
 
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from keras_capsules._common.types import Array
 from keras_capsules.export._inputs import Samples, count_samples
 from keras_capsules.export._tflite.flatbuffer import numbered
-from keras_capsules.export._tflite.graph import Graph, Op
+from keras_capsules.export._tflite.graph import Graph, Op, Value
 from keras_capsules.export._tflite.quantizer.functions import FUNCTION, SCALED, Function
 from keras_capsules.export._tflite.tensor_values import runs
 
@@ -26,10 +27,13 @@ def with_clipped_vectors(graph: Graph, before_fusing: Graph, samples: Samples) -
     """Takes the graph with fused functions, and the same graph in a form that LiteRT can run."""
     numbers = numbered(before_fusing)
     origins = {op.outputs[0]: op.inputs[0] for op in graph.ops if op.name == "RESHAPE"}
+    used_whole = _with_components_used_elsewhere(graph)
     places = {
         op: numbers[origin]
         for op in graph.ops
-        if _reads_lengths(op) and (origin := origins.get(op.options.source)) in numbers
+        if _reads_lengths(op)
+        and (origin := origins.get(op.options.source)) in numbers
+        and origin not in used_whole
     }
     found: dict[Op, list[Array]] = {op: [] for op in places}
     rng = np.random.default_rng(0)
@@ -45,6 +49,20 @@ def with_clipped_vectors(graph: Graph, before_fusing: Graph, samples: Samples) -
         return [replace(op, options=replace(op.options, limit=_best_limit(op.options, vectors)))]
 
     return graph.rewritten(clipped)
+
+
+def _with_components_used_elsewhere(graph: Graph) -> set[Value]:
+    """Finds the vectors that are stacked from tensors which other ops read too.
+
+    A pose is multiplied by those again, so its longest vectors count the most, and must not bend.
+    """
+    readers = Counter(each for op in graph.ops for each in op.inputs)
+    found: set[Value] = set()
+    for op in graph.ops:
+        is_shared = op.name == "PACK" and all(readers[each] > 1 for each in op.inputs)
+        if is_shared or (op.name == "RESHAPE" and op.inputs[0] in found):
+            found.update(op.outputs)
+    return found
 
 
 def _reads_lengths(op: Op) -> bool:
