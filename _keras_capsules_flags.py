@@ -16,6 +16,7 @@ MODELS = (
     "deepcaps",
     "matrix_capsnet",
     "group_capsnet",
+    "steerable_capsnet",
     "compact_cnn",
     "segcaps",
     "ucaps",

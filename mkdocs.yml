@@ -62,6 +62,7 @@ nav:
       - families/deepcaps.md
       - families/matrix-capsules.md
       - families/group-capsules.md
+      - families/steerable-capsules.md
       - families/transforming-autoencoders.md
       - families/stacked-autoencoders.md
       - families/visual-textual.md

@@ -64,6 +64,46 @@ def conv_capsules(poses, activations, angles_of, side, stride, **routing):
     return rows[..., 0], rows[..., 1].real
 
 
+def steerable_terms(size, is_vote, powers=(-1, 0, 1, 2)):
+    """Yields the power of the pose, the ring and the phase that each weight multiplies."""
+    steps = np.arange(size) - (size - 1) / 2
+    distances = np.hypot(steps, steps[:, None])
+    for power in powers:
+        frequency = abs(is_vote - power)
+        for radius in steps[(steps >= frequency / 2) & (steps <= max(2, steps[-1] - 1))]:
+            ring = np.exp(-((distances - radius) ** 2) / 0.72) * (
+                (distances > 0) | (frequency == 0)
+            )
+            for phase in (1, 1j) if is_vote or power else (1,):
+                yield power, ring / np.linalg.norm(ring), phase
+
+
+def steerable_capsule(poses, activations, kernel, iterations):
+    """Takes one window and one parent's weights. Returns z and the evidence.
+
+    Each child votes by itself here, from its place relative to its own pose.
+    """
+    size, types = len(poses), poses.shape[2]
+    terms = [(True, *each) for each in steerable_terms(size, True)]
+    terms += [(False, *each) for each in steerable_terms(size, False, (0, 1, 2))]
+    votes, evidence = np.zeros(types, complex), 0.0
+    for y, x, child in np.ndindex(poses.shape):
+        pose, offset = poses[y, x, child], complex(x - (size - 1) / 2, y - (size - 1) / 2)
+        if not activations[y, x, child]:
+            continue
+        angle = np.angle(pose.conjugate() * offset) if offset else 0.0
+        for weight, (is_vote, power, ring, phase) in zip(kernel[:, child], terms, strict=True):
+            term = weight * phase * ring[y, x] * np.exp(1j * (is_vote - power) * angle)
+            if is_vote:
+                votes[child] += activations[y, x, child] * pose * term
+            else:
+                evidence += activations[y, x, child] * term.real
+    z = votes.sum()
+    for _ in range(iterations):
+        z = sum(each * (1 + (unit(z).conjugate() * unit(each)).real) / 2 for each in votes)
+    return z, evidence
+
+
 def pose_aligned_conv(features, poses, kernel, side):
     """Takes one sample, and leaves out the bias and the activations."""
     (height, width, types), (points, _, _, filters) = poses.shape, kernel.shape

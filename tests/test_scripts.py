@@ -68,6 +68,9 @@ def test_example(script, tmp_path):
     elif script.stem == "visual_textual":
         # So short a run finds the actors, but cannot yet tell them apart.
         assert results["routing"]["mean_iou"] > 0.2
+    elif script.stem == "steerable_capsules":
+        assert results["capsules"]["worst"] > 0.8
+        assert results["capsules"]["int8_pose_error"] < 20
     elif script.stem == "segmentation":
         assert results["int8_test_dice"] > 0.7
     elif script.stem == "anomaly_detection":

@@ -37,6 +37,13 @@ def tensorflow(purpose: str) -> Any:
     return tensorflow
 
 
+def num_replicas() -> int:
+    """The number of `tf.distribute` replicas in the current scope."""
+    if not is_on_tensorflow():
+        return 1
+    return int(tensorflow("`tf.distribute`").distribute.get_strategy().num_replicas_in_sync)
+
+
 def device_kind() -> str:
     """Returns `"cpu"`, `"gpu"` or `"tpu"`, or torch's name for another accelerator."""
     if keras.backend.backend() == "torch":

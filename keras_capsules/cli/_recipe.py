@@ -138,6 +138,7 @@ _OTHER_FAMILIES = {
         batch_size=32,
         clipnorm=1.0,
     ),
+    "steerable_capsnet": Recipe(1e-2, {}),
 }
 # None of these mirrors an image, since signs and text have a handedness.
 _PHOTO_CHANGES = ("shift", "rotate", "zoom", "brightness", "contrast", "resize_filter")

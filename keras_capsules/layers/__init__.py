@@ -12,6 +12,7 @@ from keras_capsules.layers._group.conv import GroupConvCapsule2D
 from keras_capsules.layers._group.dense import GroupCapsuleLayer
 from keras_capsules.layers._group.pose_aligned_conv import PoseAlignedConv2D
 from keras_capsules.layers._group.primary import PrimaryGroupCapsule2D
+from keras_capsules.layers._group.steerable import SteerableCapsule2D
 from keras_capsules.layers._matrix.conv import MatrixConvCapsule2D, MatrixConvCapsule3D
 from keras_capsules.layers._matrix.dense import MatrixCapsuleLayer
 from keras_capsules.layers._matrix.primary import PrimaryMatrixCapsule2D, PrimaryMatrixCapsule3D
@@ -67,6 +68,7 @@ __all__ = [
     "PrimaryPartCapsule2D",
     "SetTransformer",
     "Squash",
+    "SteerableCapsule2D",
     "TemplateDecoder",
     "VisualTextualRouting",
 ]

@@ -9,6 +9,7 @@ from keras_capsules.models._classifiers.efficient import efficient_capsnet
 from keras_capsules.models._classifiers.group import group_capsnet
 from keras_capsules.models._classifiers.group_classifier import GroupCapsuleClassifier
 from keras_capsules.models._classifiers.matrix import matrix_capsnet
+from keras_capsules.models._classifiers.steerable import steerable_capsnet
 from keras_capsules.models._segmenters.builder import capsule_segmenter
 from keras_capsules.models._segmenters.segmenter import CapsuleSegmenter
 from keras_capsules.models._segmenters.tiles import predict_mask
@@ -44,4 +45,5 @@ __all__ = [
     "predict_mask",
     "signal_capsnet",
     "stacked_preset",
+    "steerable_capsnet",
 ]

@@ -7,26 +7,10 @@ shape or fail, and the gradient of its max pooling ends the process.
 import keras
 from keras import ops
 
+from keras_capsules._common.backend import num_replicas
 from keras_capsules._common.saving import saveable
-from keras_capsules._common.types import Config, Tensor
-from keras_capsules.models._training.replicas import num_replicas
-
-
-@saveable
-class BatchNormalization(keras.layers.BatchNormalization):
-    """Synchronises its statistics whenever it runs on several replicas, however it was saved."""
-
-    @property
-    def synchronized(self) -> bool:
-        return num_replicas() > 1
-
-    @synchronized.setter
-    def synchronized(self, _: bool) -> None:
-        """Ignores the value, which Keras's constructor assigns."""
-
-    def get_config(self) -> Config:
-        # JAX and torch refuse to load a layer with `synchronized=True`.
-        return {**super().get_config(), "synchronized": False}
+from keras_capsules._common.types import Tensor
+from keras_capsules.layers._common.normalization import BatchNormalization
 
 
 class _TakesEmptyBatch(keras.layers.Layer):

@@ -11,6 +11,7 @@ import numpy as np
 from keras_capsules._common.arguments import invalid, positive_int
 from keras_capsules._common.backend import to_numpy
 from keras_capsules._common.types import Array
+from keras_capsules.layers import SteerableCapsule2D
 from keras_capsules.layers._common.capsules import activation_of
 from keras_capsules.plots._drawing import (
     as_rgb,
@@ -41,7 +42,7 @@ def couplings(
     A position sends a class the sum of its capsules' couplings, each times its activation. Red
     marks more than it sends the average class, and blue less; 100% is the mean over the image.
     Each cell lies over the centre of its field of view. If the class layer's input has no grid,
-    each capsule gets a bar instead.
+    each capsule gets a bar instead, and so does each type of steerable capsule.
 
     Args:
         model: A `CapsuleClassifier`, or a Sequential or functional model with class capsules.
@@ -106,6 +107,9 @@ def routed_activation(encoder: keras.Model, layer: Any, images: Array) -> tuple[
     result, weights = layer.route(children), to_numpy(activation_of(children))
     activations = np.reshape(to_numpy(result.activations), (len(images), -1))
     shares = np.reshape(to_numpy(result.couplings), (len(images), -1, activations.shape[1]))
+    if isinstance(layer, SteerableCapsule2D):
+        # Its children are whole types, and its couplings include their activations.
+        weights = np.ones(shares.shape[:2])
     routed = shares * weights.reshape(len(images), -1, 1)
     if weights.ndim == 4:
         routed = routed.reshape(*weights.shape, -1).sum(3)

@@ -163,6 +163,6 @@ def _check_decoder(model: Any, *, by_class: bool = True) -> None:
     if not isinstance(model, CapsuleClassifier) or model.decoder is None or not model.built:
         fix = "Build it with `decoder=True`."
         raise invalid("model", "a built `CapsuleClassifier` with a decoder", model, fix)
-    if by_class and isinstance(model, GroupCapsuleClassifier):
+    if by_class and isinstance(model, GroupCapsuleClassifier) and "code" in model.encoder.output:
         allowed = "one whose decoder reads the class capsules"
         raise invalid("model", allowed, model, "For this one, plot `reconstructions`.")

@@ -118,3 +118,14 @@ def test_a_resized_run_goes_on_exports_and_predicts_at_full_size(rng, capsys):
 def test_flags_that_do_not_go_together(flags, message, capsys):
     assert train(*flags) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("name", ["segcaps", "ucaps"])
+def test_the_published_networks_train_and_export(name, rng):
+    write_pairs(Path("scans"), *blocks(rng, 10, (16, 16), 2))
+    assert train(*FLAGS, "--model", name, "--epochs", 3, "--out", "run") == 0
+    results = json.loads(Path("run/results.json").read_text())
+    assert results["model"] == name
+    assert results["history"]["loss"][-1] < results["history"]["loss"][0]
+    assert Path("run/model.tflite").exists()

@@ -87,7 +87,7 @@ def test_a_seed_repeats_a_run_and_no_run_is_overwritten_unasked(folder, capsys):
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("name", offered.MODELS)
+@pytest.mark.parametrize("name", sorted(_recipe.RECIPES["quick"].keys() - {"steerable_capsnet"}))
 def test_every_offered_model_trains(folder, name, monkeypatch):
     # DeepCaps needs more steps for its batch statistics to settle, and is slow at full width.
     narrow = _recipe.Recipe(1e-3, {"filters": 16, "cell_capsules": 4}, decoder=True)
@@ -98,6 +98,24 @@ def test_every_offered_model_trains(folder, name, monkeypatch):
     results = json.loads((folder.parent / "out" / "results.json").read_text())
     assert (results["model"], results["data"], results["tflite_accuracy"]) == (name, "halves", 1)
     assert len(results["history"]["loss"]) == epochs
+
+
+def test_every_offered_model_has_a_recipe():
+    assert set(offered.MODELS) == {*_recipe.RECIPES["quick"], *_recipe.TASK_MODELS["segment"]}
+
+
+@pytest.mark.release
+def test_steerable_capsules_know_shapes_at_turns_that_training_lacked(tmp_path, rng):
+    """The other models' classes are each other's half turns, which these cannot tell apart."""
+    labels, images = np.arange(128) % 2, rng.integers(0, 50, (128, 17, 17, 3), "uint8")
+    images[:, 3:14, 7:10] += 200
+    images[labels == 1, 3:6, 10:14] += 200
+    data, turned = tmp_path / "hooks.npz", np.rot90(images[:16], axes=(1, 2))
+    np.savez(data, x_train=images, y_train=labels, x_test=turned, y_test=labels[:16])
+    flags = ["--model", "steerable_capsnet", "--epochs", 8, "--batch-size", 16]
+    assert train("--data", data, *flags, "--out", tmp_path / "run") == 0
+    results = json.loads((tmp_path / "run/results.json").read_text())
+    assert (results["tflite_quantization"], results["tflite_accuracy"]) == ("int8", 1)
 
 
 @pytest.mark.release

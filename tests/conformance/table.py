@@ -424,6 +424,29 @@ CASES = [
         },
     ),
     Case(
+        layers.SteerableCapsule2D,
+        posed(6, 5, 2),
+        {**TYPES, **KERNEL_OPTIONS, "kernel_size": 3, "strides": 2, "iterations": 1},
+    ),
+    Case(
+        layers.SteerableCapsule2D,
+        Values((5, 4, 2)),
+        {**TYPES, "kernel_size": 4, "padding": "valid", "activation": "sigmoid"},
+        "images",
+    ),
+    Case(
+        models.steerable_capsnet,
+        Values((7, 4, 2)),
+        {
+            "input_shape": (7, 4, 2),
+            "num_classes": 3,
+            "conv_capsules": (2, 3),
+            "kernel_size": 3,
+            "decoder": True,
+            "decoder_units": (8,),
+        },
+    ),
+    Case(
         models.GroupCapsuleClassifier,
         Values((4, 4, 1)),
         {"encoder": Fresh(_group_encoder), "capsule_loss": kc.losses.SpreadLoss(0.8)},

@@ -62,6 +62,7 @@ BUILDERS = {
     "group": lambda: kc.models.group_capsnet(
         (8, 8, 1), 10, filters=4, conv_capsules=(2, 2), control_points=3, decoder=False
     ),
+    "steerable": lambda: kc.models.steerable_capsnet(IMAGE, 10, conv_capsules=(3, 4)),
 }
 
 

@@ -10,6 +10,7 @@ import pytest
 import keras_capsules as kc
 from keras_capsules.export import ExportError, TFLiteModel, to_tflite
 from keras_capsules.export._verification.compare import mask_overlap
+from tests.groups.samples import strokes
 from tests.models.video.samples import segmenter
 
 
@@ -114,3 +115,19 @@ def test_float_routing_says_when_it_cannot_reach_a_layer(rng, tmp_path):
 
     with pytest.raises(ExportError, match="found no op of the layer 'capsule_layer"):
         export_with_float_routing(hidden, rng, tmp_path / "model.tflite")
+
+
+@pytest.mark.filterwarnings("ignore:The TFLite file has poor agreement")
+def test_poses_on_a_large_grid_keep_their_strong_directions_in_int8(rng, tmp_path):
+    """The converter spreads constants over large tensors, and clipping would bend long vectors."""
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input((32, 32, 1)), kc.layers.SteerableCapsule2D(6)])
+    x = strokes(rng, 16, 32)
+    options = {"quantization": "int8", "calibration_data": x, "min_agreement": 0}
+    report = to_tflite(model, tmp_path / "model.tflite", **options)
+    assert not {"CAST", "GREATER"} & set(report.ops)
+    exact, found = (
+        each["pose"] * each["activation"][..., None]
+        for each in (model.predict(x, verbose=0), TFLiteModel(report.path).predict(x))
+    )
+    assert np.linalg.norm(found - exact) < 0.05 * np.linalg.norm(exact)

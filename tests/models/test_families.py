@@ -12,6 +12,7 @@ ONE_OF_EACH = families(
     "deepcaps",
     "matrix_capsnet",
     "group_capsnet",
+    "steerable_capsnet",
     "TransformingAutoencoder",
     "StackedCapsuleAutoencoder",
     "VisualTextualSegmenter",

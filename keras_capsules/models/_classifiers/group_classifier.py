@@ -1,4 +1,4 @@
-"""A classifier with class capsules and, beside them, an ordinary head."""
+"""A classifier with group capsules and, beside them, an optional ordinary head."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,16 +20,17 @@ _CAPSULE_LOSSES = {"margin": MarginLoss, "spread": SpreadLoss}
 
 @saveable
 class GroupCapsuleClassifier(CapsuleClassifier):
-    """A `CapsuleClassifier` whose scores come from convolutions that its capsules steer.
+    """A `CapsuleClassifier` of group capsules, which can tell each class's angle.
 
-    `predict` gives those scores, and `encode` the class capsules. `fit` and `evaluate` add
-    `capsule_loss` to the compiled loss. The decoder sees no labels, so those given to
-    `reconstruct` change nothing. The remaining arguments are `CapsuleClassifier`'s.
+    `predict` gives the scores, and `encode` the class capsules. `fit` and `evaluate` add
+    `capsule_loss` to the compiled loss. The remaining arguments are `CapsuleClassifier`'s.
 
     Args:
-        encoder: A model that gives a dict: the class capsules' `"pose"` and
-            `"activation"`, `"scores"` of `(batch, classes)`, and the `"code"` to decode.
-        decoder: A model from that code to as many values as one input has.
+        encoder: A model that gives a dict of the class capsules' `"pose"` and `"activation"`.
+            If the scores are not those activations, it also gives `"scores"` of
+            `(batch, classes)`, and the `"code"` to decode.
+        decoder: A model to as many values as one input has, from the masked poses or from the
+            code. With a code it sees no labels, so those given to `reconstruct` change nothing.
         capsule_loss: For the activations: `"spread"`, `"margin"`, a `keras.losses.Loss`, or
             None. A `MarginSchedule` moves the margin of a `SpreadLoss` here too.
 
@@ -66,7 +67,7 @@ class GroupCapsuleClassifier(CapsuleClassifier):
             **kwargs,
         )
         if self.class_independent:
-            raise invalid("class_independent", "False, as the decoder takes the whole code", True)
+            raise invalid("class_independent", "False, as the decoder takes all classes", True)
         self.capsule_loss = _capsule_loss(capsule_loss)
 
     def predict_angles(
@@ -93,26 +94,29 @@ class GroupCapsuleClassifier(CapsuleClassifier):
     def _own_terms(
         self, x: Tensor, y: Tensor, encoded: Any, sample_weight: Tensor | None, training: bool
     ) -> Tensor:
-        # This decoder sees no labels, so it draws all objects at once.
         labels = joint_labels(y, self._num_classes)
-        terms = super()._own_terms(x, labels, encoded, sample_weight, training)
+        # A decoder of the code sees no labels, so it draws all objects at once.
+        targets = labels if "code" in encoded else y
+        terms = super()._own_terms(x, targets, encoded, sample_weight, training)
         if self.capsule_loss is None:
             return terms
         return terms + self.capsule_loss(labels, encoded["activation"], sample_weight)
 
     def _capsules(self, encoded: Any) -> Capsules:
-        if not isinstance(encoded, Mapping) or set(encoded) != set(_OUTPUTS):
+        if not isinstance(encoded, Mapping) or set(encoded) not in map(
+            set, (_OUTPUTS[:2], _OUTPUTS)
+        ):
             raise ValueError(
-                f"`encoder` must give a dict with the keys {_OUTPUTS}. Received: {encoded}. For "
-                "an encoder that gives capsules alone, use `kc.models.CapsuleClassifier`."
+                f"`encoder` must give a dict with the keys {_OUTPUTS}, or the first two. "
+                f"Received: {encoded}. For vector capsules, use `kc.models.CapsuleClassifier`."
             )
         return {"pose": encoded["pose"], "activation": encoded["activation"]}
 
     def _scores(self, encoded: Any) -> Tensor:
-        return ops.cast(encoded["scores"], encoded["activation"].dtype)
+        return ops.cast(encoded.get("scores", encoded["activation"]), encoded["activation"].dtype)
 
     def _decoder_input(self, encoded: Any, labels: Tensor | None) -> Tensor:
-        return encoded["code"]
+        return encoded["code"] if "code" in encoded else super()._decoder_input(encoded, labels)
 
 
 def _capsule_loss(loss: Any) -> keras.losses.Loss | None:

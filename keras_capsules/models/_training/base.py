@@ -8,13 +8,14 @@ from typing import Any, ClassVar, Self
 import keras
 
 from keras_capsules._common.arguments import by_name, invalid
+from keras_capsules._common.backend import num_replicas
 from keras_capsules._common.data_parallel import active_data_parallel, split_in_step
 from keras_capsules._common.types import Config, Tensor
 from keras_capsules.callbacks._margin_schedule import spread_losses
 from keras_capsules.losses._spread import new_margin
 from keras_capsules.models._training.forward_pass import LastForwardPass
 from keras_capsules.models._training.placement import adapted_arguments, distribution_for
-from keras_capsules.models._training.replicas import num_replicas, train_step_on_replica
+from keras_capsules.models._training.replicas import train_step_on_replica
 
 
 def _on_own_devices(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_capsules._common.backend import is_on_tensorflow, tensorflow
+from keras_capsules._common.backend import num_replicas, tensorflow
 from keras_capsules._common.types import Tensor
 
 
@@ -31,12 +31,6 @@ def train_step_on_replica(model: keras.Model, data: Any) -> Any:
             _all_reduced(tape.gradient(scaled, weights), model.optimizer), weights
         )
     return model.compute_metrics(x, y, outputs, sample_weight)
-
-
-def num_replicas() -> int:
-    if not is_on_tensorflow():
-        return 1
-    return int(_tensorflow().distribute.get_strategy().num_replicas_in_sync)
 
 
 def sum_over_replicas(values: Tensor) -> Tensor:
