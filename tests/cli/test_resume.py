@@ -14,7 +14,10 @@ FILES = {"model.keras", "model.tflite", "results.json", "report.html"}
 
 KILLED_WHILE_SAVING = """
 import os, signal, keras, _keras_capsules_launcher
+save = keras.Model.save
 def write_half(model, path):
+    if "backup" in path.parts:
+        return save(model, path)
     open(path, "wb", buffering=0).write(b"PK")
     os.kill(os.getpid(), signal.SIGKILL)
 keras.Model.save = write_half

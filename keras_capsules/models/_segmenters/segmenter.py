@@ -23,6 +23,7 @@ from keras_capsules._common.saving import constructor_config, saveable
 from keras_capsules._common.types import Config, Shape, Tensor
 from keras_capsules.losses import MarginLoss
 from keras_capsules.losses._class_loss import Crossentropy
+from keras_capsules.losses._reconstruction import AsGiven
 from keras_capsules.models._training.base import CapsuleModel, needed_input
 from keras_capsules.models._training.data_checks import preview
 
@@ -208,7 +209,8 @@ class CapsuleSegmenter(CapsuleModel):
             costs.append(self.coarse_weight * errors)
         if sample_weight is not None and len(sample_weight.shape) == 1:
             costs = [each * ops.cast(sample_weight, "float32") for each in costs]
-        return loss + sum(map(_mean_over_samples, costs))
+        # A Keras loss also divides by the number of replicas.
+        return loss + sum(AsGiven("own_terms")(each, each) for each in costs)
 
     def _padded(self, x: Tensor) -> Tensor:
         # This concatenates because oneDNN would fuse a `pad` into a 3D convolution, and then
@@ -261,7 +263,3 @@ def _coarse_margin(targets: Tensor, scores: Tensor) -> Tensor:
     # A cell counts as far as its pixels have labels. A lone class's zeros are labels too.
     costs = costs * ops.sum(targets, -1) if scores.shape[-1] > 1 else costs
     return 0.5 * ops.mean(costs, tuple(range(1, len(costs.shape))))
-
-
-def _mean_over_samples(costs: Tensor) -> Tensor:
-    return ops.sum(costs) / ops.maximum(ops.cast(ops.shape(costs)[0], costs.dtype), 1.0)

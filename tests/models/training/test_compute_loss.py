@@ -55,6 +55,8 @@ def counting_classifier(*extra):
 @pytest.mark.parametrize("name", families("CapsuleClassifier", "ConstellationAutoencoder"))
 def test_a_users_loop_takes_the_step_of_fit(name):
     model, (x, y) = compiled(name, keras.optimizers.SGD(1.0)), data(name, 6)
+    if isinstance(model, kc.models.SignalClassifier):
+        model.adapt(x)
     twin = compiled(name, like=model)
     before = [each.numpy() for each in model.trainable_variables]
     loss = model.train_on_batch(x, y, return_dict=True)["loss"]
