@@ -61,6 +61,7 @@ GROUPS = {
     "SO2": kc.groups.SO2(),
     "SO3": kc.groups.SO3(),
     "Translation": kc.groups.Translation(2),
+    "GeneralLinear": kc.groups.GeneralLinear(2),
     "Product": kc.groups.Product(kc.groups.SO2(), kc.groups.SO3()),
 }
 assert {*GROUPS, "Group"} == set(kc.groups.__all__)
