@@ -12,7 +12,7 @@ import keras_capsules as kc
 from keras_capsules.export import TFLiteModel, to_tflite
 from keras_capsules.export._tflite.flatbuffer import read, read_metadata
 from tests.export.classifiers import classifier
-from tests.support import assert_close, slow
+from tests.support import assert_close, slow, tf
 
 pytestmark = pytest.mark.filterwarnings("ignore:The TFLite file has poor agreement")
 PIXELS = np.random.default_rng(0).integers(256, size=(30, 4, 4, 3), dtype="uint8")
@@ -53,7 +53,9 @@ def test_names_and_versions(tmp_path, name):
     assert {op: ours[op] for op in ours if op in theirs} == {
         op: theirs[op] for op in ours if op in theirs
     }
-    assert oldest == their_oldest == report.min_runtime_version == "2.9.0"
+    assert oldest == report.min_runtime_version == "2.9.0"
+    # TensorFlow 2.19's rewrite leaves the runtime's version blank.
+    assert their_oldest == ("" if tf.__version__.startswith("2.19.") else oldest)
     assert "for TensorFlow Lite 2.9 or later" in str(report)
 
 
