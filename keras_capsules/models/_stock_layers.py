@@ -2,15 +2,20 @@
 
 A replica can get none of a short last batch. With oneDNN, Keras's convolutions then give the wrong
 shape or fail, and the gradient of its max pooling ends the process.
+
+The 3D layers also avoid TensorFlow's "same" padding, with which oneDNN has no fast gradient of
+the kernel on AVX2.
 """
 
 import keras
 from keras import ops
 
 from keras_capsules._common.backend import num_replicas
+from keras_capsules._common.forms import current_form
 from keras_capsules._common.saving import saveable
 from keras_capsules._common.types import Tensor
 from keras_capsules.layers._common.normalization import BatchNormalization
+from keras_capsules.layers._common.window import Window
 
 
 class _TakesEmptyBatch(keras.layers.Layer):
@@ -37,7 +42,11 @@ class Conv2D(_TakesEmptyBatch, keras.layers.Conv2D):
 
 @saveable
 class Conv3D(_TakesEmptyBatch, keras.layers.Conv3D):
-    pass
+    def convolution_op(self, inputs: Tensor, kernel: Tensor) -> Tensor:
+        if not _pads_slowly(self):
+            return super().convolution_op(inputs, kernel)
+        window = Window(self.kernel_size, self.strides, self.padding, self.dilation_rate)
+        return window.convolve(inputs, kernel)
 
 
 @saveable
@@ -45,8 +54,23 @@ class Conv2DTranspose(_TakesEmptyBatch, keras.layers.Conv2DTranspose):
     pass
 
 
+class _CropsValidOutput(keras.layers.Conv3DTranspose):
+    """Gives the output of "same" padding as the middle of the "valid" one."""
+
+    def call(self, inputs: Tensor) -> Tensor:
+        if not _pads_slowly(self):
+            return super().call(inputs)
+        outputs = ops.conv_transpose(inputs, self.kernel, self.strides, data_format="channels_last")
+        axes = zip(self.kernel_size, self.strides, strict=True)
+        start = [max(size - stride, 0) // 2 for size, stride in axes]
+        count, *grid, _ = ops.shape(inputs)
+        grid = [size * stride for size, stride in zip(grid, self.strides, strict=True)]
+        outputs = ops.slice(outputs, [0, *start, 0], [count, *grid, self.filters])
+        return self.activation(outputs + self.bias if self.use_bias else outputs)
+
+
 @saveable
-class Conv3DTranspose(_TakesEmptyBatch, keras.layers.Conv3DTranspose):
+class Conv3DTranspose(_TakesEmptyBatch, _CropsValidOutput):
     pass
 
 
@@ -58,6 +82,11 @@ class DepthwiseConv2D(_TakesEmptyBatch, keras.layers.DepthwiseConv2D):
 @saveable
 class MaxPooling2D(_TakesEmptyBatch, keras.layers.MaxPooling2D):
     pass
+
+
+def _pads_slowly(layer: keras.layers.Layer) -> bool:
+    is_padded = layer.padding == "same" and layer.kernel_size[0] > 1
+    return is_padded and layer.data_format == "channels_last" and current_form().is_unfused
 
 
 def input_policy() -> str | None:

@@ -128,9 +128,9 @@ class Window:
         if self.rank == 3 and current_form().is_exported:
             # TFLite's 3D convolution has no integer kernel, and cannot be dilated.
             return self._convolve_in_2d(inputs, kernel)
-        # Without oneDNN, TensorFlow misplaces a 3D "same" window that is shorter than its stride.
-        skips = any(span < step for span, step in zip(self.spans, self.strides, strict=True))
-        pads_here = self.rank == 1 or (self.rank == 3 and skips)
+        # TensorFlow's own 3D "same" padding has two faults. With oneDNN on AVX2, the kernel's
+        # gradient is up to 100 times slower. Without, a window below its stride is misplaced.
+        pads_here = self.rank != 2
         return ops.conv(
             self._padded(inputs) if pads_here else inputs,
             kernel,

@@ -1,0 +1,47 @@
+import keras
+import pytest
+
+import keras_capsules as kc
+from keras_capsules.models import _stock_layers as stock
+from tests.models.video.samples import segmenter
+from tests.support import assert_close, only_on, outputs_and_gradients, randomize, tf
+
+pytestmark = only_on("tensorflow")
+
+
+@pytest.mark.parametrize("name", ["Conv3D", "Conv3DTranspose"])
+@pytest.mark.parametrize(("size", "strides"), [(3, 1), (3, 2), ((2, 4, 5), (2, 1, 2))])
+def test_3d_layers_give_what_those_of_keras_give(rng, name, size, strides):
+    x = rng.normal(size=(2, 3, 4, 5, 2)).astype("float32")
+    ours, theirs = (
+        randomize(getattr(each, name)(3, size, strides, "same", activation="tanh"), x.shape, rng)
+        for each in (stock, keras.layers)
+    )
+    ours.set_weights(theirs.get_weights())
+    found, expected = (outputs_and_gradients(each, x, each.weights) for each in (ours, theirs))
+    assert_close(found, expected, atol=1e-3)
+    any_size = tf.function(ours, input_signature=[tf.TensorSpec([None] * 4 + [2])])
+    assert_close(any_size(x), theirs(x), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "new_model",
+    [
+        segmenter,
+        lambda: keras.Sequential(
+            [keras.Input((4, 4, 4, 1)), kc.layers.PrimaryCapsule3D(2, 4, 3, padding="same")]
+        ),
+    ],
+)
+def test_no_3d_convolution_pads_its_own_depth(new_model):
+    """On AVX2, oneDNN would compute the kernel's gradient with its slow reference loop."""
+    model = new_model()
+    inputs = [tf.TensorSpec(each.shape, each.dtype) for each in model.inputs]
+    graph = tf.function(model).get_concrete_function(inputs if inputs[1:] else inputs[0]).graph
+    found = [
+        (each.get_attr("padding"), each.inputs[1].shape[0])
+        for each in graph.get_operations()
+        if each.type.startswith("Conv3D")
+    ]
+    assert any(depth > 1 for _, depth in found)
+    assert all(padding == b"VALID" or depth == 1 for padding, depth in found)
