@@ -20,6 +20,7 @@ import keras_capsules as kc
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--data", metavar="NAME_OR_PATH", help="default: mnist")
 parser.add_argument("--epochs", type=int, default=10)
+parser.add_argument("--paper", action="store_true", help="without the loss on the poses")
 parser.add_argument("--out", type=Path, default=Path("runs/transforming"), metavar="DIR")
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--quick", action="store_true", help="on the embedded digits")
@@ -46,6 +47,18 @@ def recovered_shifts(model: Any, pairs: kc.datasets.Pairs) -> Any:
     return (weights * (after["pose"] - before["pose"])).sum(1) / weights.sum(1)
 
 
+def matrix_changes(model: Any, pairs: kc.datasets.Pairs) -> tuple[Any, Any]:
+    """Returns how each entry of each pose should change, and how it does."""
+    before, after = (model.encode(each)["pose"] for each in (pairs.images, pairs.targets))
+    moved = pairs.transformations[:, None] @ before.reshape(len(before), -1, 3, 3)
+    return moved.ravel() - before.ravel(), (after - before).ravel()
+
+
+def line(true: Any, found: Any) -> dict[str, float]:
+    fit = linregress(true, found)
+    return {"r_squared": float(fit.rvalue**2), "slope": float(fit.slope)}
+
+
 def squared_error(images: Any, targets: Any) -> float:
     return float(np.square(images - targets).sum((1, 2, 3)).mean())
 
@@ -63,8 +76,11 @@ for (name, (transformation, new_pairs)), axes in zip(
 ):
     test = new_pairs(data.x_test, seed=arguments.seed)
     shape = test.images.shape[1:]
+    weight = 0 if arguments.paper else {"shift": 5, "matrix": 100}[transformation]
     with strategy.scope():
-        model = kc.models.TransformingAutoencoder(shape, transformation=transformation)
+        model = kc.models.TransformingAutoencoder(
+            shape, transformation=transformation, consistency_weight=weight
+        )
         model.compile(keras.optimizers.Adam())
     start = time.perf_counter()
     for epoch in range(arguments.epochs):
@@ -85,8 +101,9 @@ for (name, (transformation, new_pairs)), axes in zip(
     if name == "shift":
         recovered = recovered_shifts(model, test)
         for index, axis in enumerate(["dx", "dy"]):
-            line = linregress(test.transformations[:, index], recovered[:, index])
-            results[name][axis] = {"r_squared": float(line.rvalue**2), "slope": float(line.slope)}
+            results[name][axis] = line(test.transformations[:, index], recovered[:, index])
+    else:
+        results[name]["poses"] = line(*matrix_changes(model, test))
 
     rows = [np.hstack(list(each[:12, ..., 0])) for each in (test.images, drawn, test.targets)]
     axes.imshow(np.vstack(rows), cmap="gray", vmin=0, vmax=1)

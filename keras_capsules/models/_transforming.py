@@ -9,13 +9,14 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_capsules._common.arguments import image_shape, one_of, positive_int
+from keras_capsules._common.arguments import image_shape, number, one_of, positive_int
 from keras_capsules._common.saving import constructor_config, saveable
 from keras_capsules._common.types import Capsules, Config, Shape, Tensor
 from keras_capsules.layers._transforming import Generation, Recognition, TransformPoses
-from keras_capsules.losses._reconstruction import ReconstructionLoss
-from keras_capsules.models._training.base import CapsuleModel
+from keras_capsules.losses._reconstruction import AsGiven, ReconstructionLoss
+from keras_capsules.models._training.base import CapsuleModel, needed_input
 from keras_capsules.models._training.data_checks import preview
+from keras_capsules.ops._precision import at_least_float32, upcast
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class _Variant:
 
 
 _VARIANTS = {"shift": _Variant((2,), 30, 10, 20), "matrix": _Variant((3, 3), 25, 40, 40)}
+_TINY = 1e-6
 
 
 @saveable
@@ -47,6 +49,10 @@ class TransformingAutoencoder(CapsuleModel):
         generation_units: Those after it. None selects 20 or 40.
         hidden_activation: That of both kinds of unit.
         output_activation: With the sigmoid, pixels must lie in 0..1.
+        consistency_weight: Scales a second term of the loss: the mean squared distance between
+            the transformed poses and those that the capsules read off the target. Without it,
+            each pose follows only a part of the transformation. On MNIST, 5 suits shifts and
+            100 matrices.
 
     Attributes:
         encoder: The model from images to capsules, which exports alone.
@@ -72,6 +78,7 @@ class TransformingAutoencoder(CapsuleModel):
         generation_units: int | None = None,
         hidden_activation: Any = "sigmoid",
         output_activation: Any = "sigmoid",
+        consistency_weight: float = 0.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -87,6 +94,7 @@ class TransformingAutoencoder(CapsuleModel):
         self.generation_units = size("generation_units", generation_units)
         self.hidden_activation = keras.activations.get(hidden_activation)
         self.output_activation = keras.activations.get(output_activation)
+        self.consistency_weight = number("consistency_weight", consistency_weight)
 
         self._inputs = [
             keras.Input(self.image_shape, name="image"),
@@ -112,10 +120,9 @@ class TransformingAutoencoder(CapsuleModel):
         return self.inputs
 
     def call(self, inputs: Any) -> Tensor:
-        images, transformations = self._checked(inputs)
-        return self._as_images(
-            self.decoder(self.transform([self.encoder(images), transformations]))
-        )
+        moved = self._moved(inputs)
+        self._last_pass.note(moved=moved)
+        return self._as_images(self.decoder(moved))
 
     def compute_output_shape(self, input_shape: Any) -> Shape:
         images = input_shape["image"] if isinstance(input_shape, Mapping) else input_shape[0]
@@ -152,6 +159,27 @@ class TransformingAutoencoder(CapsuleModel):
 
     def _new_loss(self) -> keras.losses.Loss:
         return ReconstructionLoss("squared_error")
+
+    def _total_loss(
+        self, x: Any, y: Any, y_pred: Any, sample_weight: Any, training: bool
+    ) -> Tensor:
+        loss = super()._total_loss(x, y, y_pred, sample_weight, training)
+        if not self.consistency_weight:
+            return loss
+        moved = self._last_pass.results_for(y_pred).get("moved") or self._moved(needed_input(x))
+        dtype = at_least_float32(self.compute_dtype)
+        targets = ops.reshape(ops.cast(y, dtype), (-1, *self.image_shape))
+        wanted, found = upcast(moved["pose"]), upcast(self.encoder(targets)["pose"])
+        errors = ops.sum(ops.square(found - wanted), 2)
+        if self.transformation == "matrix":
+            # A product has no unit, so matrices could lower a plain distance by shrinking.
+            errors = errors / (ops.mean(ops.square(found) + ops.square(wanted), 2) + _TINY)
+        errors = self.consistency_weight * ops.mean(errors, 1)
+        return loss + AsGiven("consistency", dtype=dtype)(errors, errors, sample_weight)
+
+    def _moved(self, inputs: Any) -> Capsules:
+        images, transformations = self._checked(inputs)
+        return self.transform([self.encoder(images), transformations])
 
     def _as_images(self, drawn: Tensor) -> Tensor:
         return ops.reshape(self.output_activation(drawn), (-1, *self.image_shape))

@@ -85,6 +85,40 @@ def test_each_capsule_starts_at_the_scale_of_a_dense_layer(count):
     np.testing.assert_allclose(found, np.sqrt(2 / fans), rtol=0.06)
 
 
+@pytest.mark.parametrize("transformation", SHAPES)
+def test_consistency_compares_the_moved_poses_with_the_targets(rng, transformation):
+    model, (images, by), *_ = tiny(rng, transformation)
+    model.compile()
+    targets, weights = rng.uniform(size=images.shape), np.array([1.0, 3])
+    plain = to_numpy(model.compute_loss([images, by], targets, model([images, by]), weights))
+    poses, found = (model.encode(each)["pose"] for each in (images, targets))
+    if transformation == "shift":
+        errors = np.square(poses + by[:, None] - found).sum(2)
+    else:
+        moved = (by[:, None] @ poses.reshape(2, 3, 3, 3)).reshape(2, 3, 9)
+        errors = np.square(moved - found).sum(2) / (moved**2 + found**2).mean(2)
+
+    model.consistency_weight = 7
+    # The copy is not what the last call gave, so the model has to run again.
+    for drawn in (to_numpy(model([images, by])), model([images, by])):
+        loss = model.compute_loss([images, by], targets, drawn, weights)
+        assert_close(loss, plain + 7 * (weights * errors.mean(1)).mean(), atol=1e-3)
+
+
+@pytest.mark.release
+def test_with_consistency_the_poses_move_as_far_as_the_image(digits):
+    images = np.pad(digits.x_train, [(0, 0), (2, 2), (2, 2), (0, 0)])
+    pairs, slopes = kc.datasets.shifted_pairs(images.repeat(4, 0)), {}
+    for weight in (0, 5):
+        model = TransformingAutoencoder((12, 12, 1), consistency_weight=weight)
+        model.compile(keras.optimizers.Adam(0.01))
+        model.fit(pairs.x, pairs.y, batch_size=64, epochs=10, verbose=0)
+        moves = (model.encode(pairs.y)["pose"] - model.encode(pairs.images)["pose"]).mean(1)
+        slopes[weight] = np.polyfit(pairs.transformations.ravel(), moves.ravel(), 1)[0]
+    assert slopes[0] < 0.7
+    assert 0.85 < slopes[5] < 1.15
+
+
 @pytest.mark.release
 def test_trains_resumes_and_exports_its_encoder(digits, tmp_path):
     model, pairs = TransformingAutoencoder((8, 8, 1)), kc.datasets.shifted_pairs(digits.x_train)
@@ -113,7 +147,7 @@ def test_bad_input(rng):
         model.fit([images, shifts], 255 * images, verbose=0)
     with pytest.raises(ValueError, match=r"Each target must be an image .*\(3, 2, 2\)"):
         model.fit([images, shifts], np.array([0, 1]), verbose=0)
-    for name, value in {"transformation": "affine", "num_capsules": 0}.items():
+    for name, value in {"transformation": "a", "num_capsules": 0, "consistency_weight": -1}.items():
         with pytest.raises(ValueError, match=f"`{name}` must be"):
             TransformingAutoencoder((4, 4, 1), **{name: value})
 
