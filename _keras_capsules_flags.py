@@ -22,7 +22,7 @@ MODELS = (
     "ucaps",
 )
 RECIPES = ("quick", "accurate", "photos")
-TASKS = ("classification", "anomaly", "segment", "signal")
+TASKS = ("classification", "anomaly", "segment", "signal", "cluster")
 CHANGES = (
     "shift",
     "rotate",
@@ -163,7 +163,14 @@ def _add_model_flags(train: Any) -> None:
         choices=TASKS,
         metavar="NAME",
         help="classification (the default); anomaly, which learns from good images alone; segment, "
-        "for images with masks; or signal, for series in CSV files or a .npz file",
+        "for images with masks; signal, for series in CSV files or a .npz file; or cluster, which "
+        "sorts images that have no labels",
+    )
+    train.add_argument(
+        "--clusters",
+        type=_whole_number(2),
+        metavar="N",
+        help="how many to find (default: as many as the data has classes, or else 10)",
     )
     train.add_argument(
         "--false-alarm-rate",

@@ -44,6 +44,7 @@ nav:
       - how-to/defects.md
       - how-to/segmentation.md
       - how-to/signals.md
+      - how-to/clusters.md
       - how-to/class-head.md
       - how-to/custom-loop.md
       - how-to/distribution.md

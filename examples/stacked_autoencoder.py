@@ -22,7 +22,7 @@ import keras_capsules as kc
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--data", metavar="NAME_OR_PATH", help="default: mnist")
-parser.add_argument("--preset", choices=["cpu", "paper"], default="cpu")
+parser.add_argument("--preset", choices=["contrastive", "cpu", "paper"], default="contrastive")
 parser.add_argument("--steps", type=int, help="rounded to equal epochs; default: the preset's")
 parser.add_argument("--out", type=Path, default=Path("runs/stacked"), metavar="DIR")
 parser.add_argument("--seed", type=int, default=0)

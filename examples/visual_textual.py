@@ -16,12 +16,13 @@ from matplotlib.figure import Figure
 
 import keras_capsules as kc
 
-FUSIONS = ["routing", "concatenation"]
+FUSIONS = ["attention", "routing", "concatenation"]
 BATCH_SIZE = 16
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--epochs", type=int, default=40, help="of 4,000 new clips")
-parser.add_argument("--fusion", nargs="+", choices=FUSIONS, help="default: both")
+parser.add_argument("--fusion", nargs="+", choices=FUSIONS, help="default: all")
+parser.add_argument("--plain", action="store_true", help="the paper's encoder and decoder")
 parser.add_argument("--out", type=Path, default=Path("runs/visual_textual"), metavar="DIR")
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--quick", action="store_true", help="a short run, on clips of two frames")
@@ -54,10 +55,13 @@ def trained(fusion: str) -> kc.models.VisualTextualSegmenter:
             sentence_capsules=4,
             decoder_filters=(32, 32, 16),
             skip_filters=8,
-            class_loss_weight=0.1,
+            normalize_features=not arguments.plain,
+            decode_activations=not arguments.plain,
+            class_loss_weight=0.1 if arguments.plain else 0.3,
         )
     steps = epochs * clips_per_epoch // BATCH_SIZE
-    rate = keras.optimizers.schedules.CosineDecay(0.0, steps, warmup_target=0.002, warmup_steps=50)
+    peak = 0.002 if arguments.plain else 0.004
+    rate = keras.optimizers.schedules.CosineDecay(0.0, steps, warmup_target=peak, warmup_steps=50)
     with strategy.scope():
         model.compile(keras.optimizers.Adam(rate, global_clipnorm=5.0), metrics=metrics()[:1])
     for epoch in range(epochs):

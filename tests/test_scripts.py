@@ -67,7 +67,7 @@ def test_example(script, tmp_path):
         assert results["k_means"] > results["one_group"]
     elif script.stem == "visual_textual":
         # So short a run finds the actors, but cannot yet tell them apart.
-        assert results["routing"]["mean_iou"] > 0.2
+        assert results["attention"]["mean_iou"] > 0.2
     elif script.stem == "steerable_capsules":
         assert results["capsules"]["worst"] > 0.8
         assert results["capsules"]["int8_pose_error"] < 20

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_capsules.cli._recipe import FEW_PHOTOS, USUAL_BACKBONE
+from keras_capsules.cli._recipe import CLUSTER, FEW_PHOTOS, USUAL_BACKBONE
 from keras_capsules.cli._task import Scored
 from keras_capsules.datasets import Dataset, ImageFiles
 
@@ -16,7 +16,8 @@ _OVERFITTING = 0.1
 
 def about_the_data(data: Dataset, settings: Mapping[str, Any]) -> Iterator[str]:
     count = len(data.x_train)
-    if isinstance(data.x_train, ImageFiles) and count < FEW_PHOTOS and "backbone" not in settings:
+    could_have_backbone = "backbone" not in settings and settings.get("task") != CLUSTER
+    if isinstance(data.x_train, ImageFiles) and count < FEW_PHOTOS and could_have_backbone:
         yield (
             f"{count:,} photos are few to learn from scratch. A pretrained network usually does "
             f"far better: add --backbone {USUAL_BACKBONE}."

@@ -24,6 +24,7 @@ class Checkpoints(Backup):
     Args:
         trained: What `fit` is called on: `whole`, or its head.
         whole: What to save for use after a stop, in `usable_folder`, with `facts` beside it.
+            None saves nothing.
         earlier: The history of the stages before this one, whose best weights `trained` has.
         validation_images: How many choose the best epoch. With 0, the last one counts.
     """
@@ -32,7 +33,7 @@ class Checkpoints(Backup):
         self,
         folder: Path,
         trained: keras.Model,
-        whole: keras.Model,
+        whole: keras.Model | None,
         usable_folder: Path,
         facts: Mapping[str, Any],
         earlier: History,
@@ -92,6 +93,8 @@ class Checkpoints(Backup):
         return 1 + int(np.flatnonzero(costs <= least + luck)[-1])
 
     def _save_usable_model(self, epoch: int) -> None:
+        if self._whole is None:
+            return
         with replacing(self._usable_folder / RESULTS_FILE) as temporary:
             temporary.write_text(json.dumps({**self._facts, "unfinished_epoch": epoch}))
         with replacing(self._usable_folder / KERAS_FILE) as temporary:

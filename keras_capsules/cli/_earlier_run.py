@@ -13,9 +13,10 @@ import numpy as np
 from keras_capsules._common.arguments import invalid
 from keras_capsules._common.saving import load_model
 from keras_capsules.cli._model_kinds import layout_of
-from keras_capsules.cli._recipe import DEFAULT_MODEL, HEADS, SEGMENT, TASK_MODELS
+from keras_capsules.cli._recipe import DEFAULT_MODEL, HEADS, SEGMENT, SIGNAL, TASK_MODELS
 from keras_capsules.cli._run_folder import KERAS_FILE
 from keras_capsules.cli._saved import model_file, results_beside
+from keras_capsules.cli._task import UNLABELLED
 from keras_capsules.datasets import Dataset
 from keras_capsules.datasets._signals.load import Layout
 
@@ -63,11 +64,14 @@ class EarlierRun:
         results, arguments = self.results, argparse.Namespace(**vars(given))
         task = results.get("task", "")
         kept = {
-            **{name: results.get(name) for name in ("model", "recipe", "decoder", "backbone")},
+            **{
+                name: results.get(name)
+                for name in ("model", "recipe", "decoder", "backbone", "clusters")
+            },
             "image_size": tuple(results["image_shape"][:2]),
             "task": task if task in ("anomaly", *TASK_MODELS) else "classification",
         }
-        if task in TASK_MODELS:
+        if task in (SEGMENT, SIGNAL):
             size = results.get("image_size")
             kept |= {"image_size": size and tuple(size)}
             arguments.patch_size = given.patch_size or (
@@ -122,7 +126,7 @@ class EarlierRun:
             print(f"{count} class(es) are not in '{self.name}', and are learned anew")
 
     def warn_of_seen_images(self, data: Dataset, checksum: str) -> None:
-        is_related = set(data.class_names) & set(self.results["class_names"])
+        is_related = set(data.class_names) & set(self.results["class_names"]) - {UNLABELLED}
         if is_related and checksum != self.results["data_checksum"]:
             warnings.warn(
                 f"The training images differ from those of '{self.name}'. Unless the test images "

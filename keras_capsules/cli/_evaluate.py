@@ -10,13 +10,14 @@ import numpy as np
 from keras_capsules._common.text import printable
 from keras_capsules._common.types import Array
 from keras_capsules.cli._data import checksum, score_numbers, verification_sample
-from keras_capsules.cli._model_kinds import check_flags_fit, with_flags_of
+from keras_capsules.cli._model_kinds import are_clusters, check_flags_fit, with_flags_of
 from keras_capsules.cli._report import as_figure, in_words
 from keras_capsules.cli._saved import SavedModel, results_beside
 from keras_capsules.cli._tables import print_csv, print_json, print_table
 from keras_capsules.cli._task import Scored, Task
 from keras_capsules.cli._tasks.anomaly import ANOMALY
 from keras_capsules.cli._tasks.classification import CLASSIFICATION, counting
+from keras_capsules.cli._tasks.cluster import CLUSTERING, scored_parts
 from keras_capsules.cli._tasks.multi_label import MULTI_LABEL
 from keras_capsules.cli._tasks.segmentation import SEGMENTATION, read_for, scored_masks
 from keras_capsules.cli._tasks.signal import SIGNAL
@@ -42,11 +43,14 @@ def evaluate(arguments: argparse.Namespace) -> None:
     else:
         given = argparse.Namespace(**vars(arguments) | {"model": model.path})
         source = task.read(given, model.layout or model.format)
-    numbers = np.arange(len(source.class_names)) if task is ANOMALY else _numbers(source, model)
+    keeps_labels = task in (ANOMALY, CLUSTERING)
+    numbers = np.arange(len(source.class_names)) if keeps_labels else _numbers(source, model)
     data = None if arguments.split == "all" else _as_split_by(run, task, source)
     split, parts = _chosen(source, arguments.split, data)
     if task is SEGMENTATION:
         scored = _scored_masks(model, parts, numbers)
+    elif task is CLUSTERING:
+        scored = scored_parts(model.scores_of_batch, parts, source.class_names)
     else:
         scored = _scored(model, task, source, parts, numbers)
     count, samples, extras = len(scored.y), task.samples, {}
@@ -72,6 +76,8 @@ def _task_of(model: SavedModel) -> Task:
         return SEGMENTATION if model.is_segmenter else SIGNAL
     if model.is_scorer:
         return ANOMALY
+    if are_clusters(model.class_names):
+        return CLUSTERING
     return CLASSIFICATION if model.threshold is None else MULTI_LABEL
 
 

@@ -15,16 +15,25 @@ from keras_capsules._common.labels import checked_names
 from keras_capsules._common.types import Array
 from keras_capsules.anomaly import Scorer
 from keras_capsules.cli._data import calibration_sample, score_numbers, verification_sample
-from keras_capsules.cli._model_kinds import is_segmenter, layout_of, legend_of, takes_series
+from keras_capsules.cli._model_kinds import (
+    are_clusters,
+    is_segmenter,
+    layout_of,
+    legend_of,
+    takes_series,
+)
 from keras_capsules.cli._saved import PIXEL_SCALE, all_scores, image_format
+from keras_capsules.cli._task import UNLABELLED
 from keras_capsules.cli._tasks.anomaly import read_unlabelled, with_blemishes
 from keras_capsules.cli._tasks.classification import read
+from keras_capsules.cli._tasks.cluster import CLUSTERING
 from keras_capsules.cli._tasks.segmentation import SEGMENTATION, read_for
 from keras_capsules.datasets._images.npz import Archive
 from keras_capsules.datasets._images.pixels import Format
 from keras_capsules.datasets._images.source import Labelled, Source
 from keras_capsules.datasets._signals.load import read_signals
 from keras_capsules.export._verification.labels import Labels
+from keras_capsules.models import CapsuleClusterer
 
 
 def _is_array_file(name: str) -> bool:
@@ -49,7 +58,8 @@ def from_data(
     if is_segmenter(model):
         return _from_tiles(arguments, model, known)
     unlabelled = read_unlabelled(arguments, form) if isinstance(model, Scorer) else None
-    source = unlabelled or read(arguments, form)
+    is_clusterer = isinstance(model, CapsuleClusterer)
+    source = unlabelled or (CLUSTERING.read if is_clusterer else read)(arguments, form)
     (train, _), (test, classes) = _training_and_test(source)
     rows = verification_sample(test.shape)
     sample = train[calibration_sample(len(train))]
@@ -62,7 +72,9 @@ def from_data(
     guesses: dict[str, Any] = {}
     # With --input-offset, the default scale counts as stated. Otherwise it is only a guess.
     (options if "input_offset" in known else guesses)["input_scale"] = PIXEL_SCALE
-    if (numbers := _label_numbers(source, model, known.get("class_names"))) is not None:
+    names = known.get("class_names")
+    has_classes = source.class_names != (UNLABELLED,) and not are_clusters(names or ())
+    if has_classes and (numbers := _label_numbers(source, model, names)) is not None:
         options["verification_labels"] = numbers[classes[rows]]
         if model.output_shape == (None, len(source.class_names)):
             guesses["class_names"] = source.class_names

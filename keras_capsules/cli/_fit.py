@@ -76,7 +76,7 @@ def _fit_stage(
     checkpoints = Checkpoints(
         folder / BACKUP_FOLDER / f"{plan.checksum:08x}{stage.suffix}",
         trained,
-        model,
+        model if plan.task.is_usable_unfinished else None,
         usable_folder(strategy, plan, folder),
         {**settings, "class_names": data.class_names},
         earlier,

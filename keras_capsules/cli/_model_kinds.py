@@ -1,6 +1,7 @@
 """Tells segmenters and models of signals from classifiers, and which flags suit each."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from keras_capsules.datasets._masks.legend import VOID, Legend
 from keras_capsules.datasets._signals.load import Layout
 from keras_capsules.export import TFLiteModel
 from keras_capsules.models import CapsuleSegmenter, SignalClassifier
+from keras_capsules.models._stacked.clusterer import cluster_names
 
 
 def takes_series(model: Any) -> bool:
@@ -20,6 +22,11 @@ def is_segmenter(model: Any) -> bool:
     """True for a model that gives each pixel of an image its scores."""
     is_ours = isinstance(model, CapsuleSegmenter) or getattr(model, "is_segmenter", False)
     return is_ours and len(model.input_shape) == 4
+
+
+def are_clusters(names: Sequence[str]) -> bool:
+    """True for a clusterer's own names. Once a user has named its clusters, it is a classifier."""
+    return len(names) > 1 and tuple(names) == cluster_names(len(names))
 
 
 def layout_of(model: Any) -> Layout:

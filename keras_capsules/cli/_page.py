@@ -22,6 +22,7 @@ p { color: #444c56 }
 table { border-collapse: collapse; overflow-wrap: normal }
 th, td { padding: .25rem .8rem; border-bottom: 1px solid #e6e9ed; text-align: left }
 .number { text-align: right; font-variant-numeric: tabular-nums }
+td.tile { padding: .15rem }
 img { max-width: 100% }
 td img { display: block; width: 4rem; max-width: none; image-rendering: pixelated }
 """
@@ -80,6 +81,18 @@ def thumbnail(rgb: Array, description: str) -> Markup:
     image.thumbnail((128, 128))
     image.save(content, "PNG")
     return _image("png", content, description)
+
+
+def image_rows(rows: Mapping[str, Array]) -> Markup:
+    """Takes RGB images under the heading of each row."""
+
+    def line(heading: str, images: Array) -> str:
+        cells = "".join(f'<td class="tile">{thumbnail(each, heading)}</td>' for each in images)
+        return f"<tr><th>{escaped(heading)}</th>{cells}</tr>\n"
+
+    return Markup(
+        f'<div class="wide"><table>\n{"".join(map(line, rows, rows.values()))}</table></div>'
+    )
 
 
 def _image(kind: str, content: io.BytesIO, description: str) -> Markup:

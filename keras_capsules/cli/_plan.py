@@ -14,6 +14,7 @@ from keras_capsules.cli._run_folder import unfinished_settings
 from keras_capsules.cli._task import Task
 from keras_capsules.cli._tasks import TASKS
 from keras_capsules.cli._tasks.anomaly import ANOMALY
+from keras_capsules.cli._tasks.cluster import CLUSTERING, usual_clusters
 from keras_capsules.cli._tasks.multi_label import MULTI_LABEL
 from keras_capsules.cli._tasks.segmentation import SEGMENTATION
 from keras_capsules.cli._tasks.signal import SIGNAL
@@ -39,7 +40,14 @@ _OPTIONAL_SETTINGS = (
     "classes",
     "void",
     "columns",
+    "clusters",
 )
+_LABEL_FLAGS = ("labels", "label_columns", "file_column")
+_UNFIT_FLAGS = {
+    _recipe.SEGMENT: (*_LABEL_FLAGS, "balance"),
+    _recipe.SIGNAL: (*_LABEL_FLAGS, "image_size", "augment", "flip"),
+    _recipe.CLUSTER: ("augment", "flip", "balance", "validation_split", "patience", "decoder"),
+}
 # Trained weights need smaller steps than new ones.
 _RATE_FROM_A_RUN = 1 / 3
 
@@ -113,6 +121,7 @@ def _checked(given: argparse.Namespace) -> argparse.Namespace:
         "--task classification": (not is_anomaly, ("fine_tune", "balance")),
         "--task segment": (is_segment, ("masks", "classes", "void", "patch_size")),
         "--task signal": (arguments.task == SIGNAL.name, ("columns",)),
+        "--task cluster": (arguments.task == _recipe.CLUSTER, ("clusters",)),
     }
     for flag, (is_given, dependants) in needs.items():
         for name in dependants:
@@ -148,9 +157,8 @@ def _checked(given: argparse.Namespace) -> argparse.Namespace:
 
 def _model_of_task(arguments: argparse.Namespace) -> str:
     """For a task that has models and a recipe of its own. It refuses the flags of the others."""
-    unfit = ["backbone", "labels", "label_columns", "file_column"]
+    unfit = ["backbone", *_UNFIT_FLAGS[arguments.task]]
     unfit += ["recipe"] * (arguments.recipe != arguments.task)
-    unfit += ["image_size", "augment", "flip"] if arguments.task == SIGNAL.name else ["balance"]
     for name in unfit:
         if getattr(arguments, name) not in (None, False):
             flag = f"--{name.replace('_', '-')}"
@@ -191,6 +199,9 @@ def _with_recipe(
     data = task.split(source, {"seed": arguments.seed, "validation_split": share, **optional})
     if arguments.patience and data.x_val is None:
         raise ValueError(f"--patience needs validation {task.samples}. Raise --validation-split.")
+
+    if task is CLUSTERING:
+        optional.setdefault("clusters", usual_clusters(data))
 
     count = len(data.x_train)
     settings = {

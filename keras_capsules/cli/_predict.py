@@ -13,7 +13,6 @@ from keras_capsules.cli._model_kinds import check_flags_fit, with_flags_of
 from keras_capsules.cli._predict_masks import write_masks
 from keras_capsules.cli._saved import SavedModel, results_beside
 from keras_capsules.cli._tables import print_csv, print_json, print_table
-from keras_capsules.datasets._images.arrays import as_images, white_level
 from keras_capsules.datasets._images.decode import (
     NotAnImageError,
     from_0_to_1,
@@ -21,7 +20,7 @@ from keras_capsules.datasets._images.decode import (
     quiet_pillow,
     read_image,
 )
-from keras_capsules.datasets._images.npz import Archive
+from keras_capsules.datasets._images.npz import read_images_alone
 from keras_capsules.datasets._images.pixels import Format
 from keras_capsules.datasets._signals.arrays import read_unlabelled_arrays
 from keras_capsules.datasets._signals.load import Layout, is_table
@@ -139,7 +138,7 @@ def _batches(
         if path.suffix.lower() in (".npy", ".npz") and path.is_file():
             yield from _stacked(names, pixels, form)
             try:
-                images = _array_in(path, form)
+                images = read_images_alone(path, form)
             except (OSError, ValueError) as error:
                 problems.append(str(error))
             else:
@@ -173,14 +172,3 @@ def _images_under(path: Path, form: Format, problems: list[str]) -> Iterator[tup
                 problems.append(str(error))
         else:
             yield each, from_0_to_1(image)
-
-
-def _array_in(path: Path, form: Format) -> Array:
-    archive = Archive(path)
-    if len(keys := [key for key, shape in archive.shapes.items() if len(shape) > 2]) != 1:
-        raise ValueError(
-            f"'{path}' must hold one array of images, (count, height, width, channels). Received: "
-            f"{archive.shapes}. For labelled splits, use `keras-capsules evaluate`."
-        )
-    images = as_images(archive.read(keys[0]), f"in '{path}'")
-    return form.applied(images, white_level([images], path), path)

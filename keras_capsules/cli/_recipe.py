@@ -16,7 +16,7 @@ LINEAR_HEAD = "backbone_linear"
 # What each value of --model comes to on a backbone.
 HEADS = {DEFAULT_MODEL: "backbone_capsnet", WITHOUT_CAPSULES: LINEAR_HEAD}
 ANOMALY_HEADS = {DEFAULT_MODEL: "feature_autoencoder"}
-SEGMENT, SIGNAL, SIGNAL_CNN = "segment", "signal", "signal_cnn"
+SEGMENT, SIGNAL, SIGNAL_CNN, CLUSTER = "segment", "signal", "signal_cnn", "cluster"
 # These tasks have a recipe of their own name, and this is what --model comes to in each.
 TASK_MODELS = {
     SEGMENT: {
@@ -26,17 +26,18 @@ TASK_MODELS = {
         "ucaps": "ucaps",
     },
     SIGNAL: {DEFAULT_MODEL: "signal_capsnet", WITHOUT_CAPSULES: SIGNAL_CNN},
+    CLUSTER: {DEFAULT_MODEL: "stacked_autoencoder"},
 }
 WITHOUT_DECODER = (
     WITHOUT_CAPSULES,
     *HEADS.values(),
     *ANOMALY_HEADS.values(),
     *TASK_MODELS[SIGNAL].values(),
+    *TASK_MODELS[CLUSTER].values(),
 )
 USUAL_BACKBONE = "hf://timm/resnet18.a1_in1k"
 FEW_PHOTOS = 5000
 
-_WEIGHT_DECAY = 0.1
 _WARMUP_SHARE = 0.1
 _STEPS_FOR_GOOD_STATISTICS = 150
 _BATCHES_FOR_STATISTICS = 40
@@ -52,6 +53,7 @@ class Recipe:
 
     Attributes:
         min_steps: Small data sets get extra epochs, until they reach about this many steps.
+        max_epochs: The most that they get.
         clipnorm: Of all gradients together.
         validation_split: Above 0, duplicates stay together and the best epoch's weights are kept.
         for_few_photos: The fields that differ for fewer than `FEW_PHOTOS` training images.
@@ -65,6 +67,8 @@ class Recipe:
     augment: tuple[str, ...] = ()
     images_to_see: int = 420_000
     min_steps: int = 312
+    max_epochs: int = 100
+    weight_decay: float = 0.1
     clipnorm: float | None = None
     validation_split: float = 0.0
     for_few_photos: Mapping[str, Any] = field(default_factory=dict)
@@ -74,7 +78,7 @@ class Recipe:
 
     def epochs(self, num_images: int) -> int:
         usual = max(3, min(30, round(self.images_to_see / num_images)))
-        return max(usual, min(100, self.min_steps * self.batch_size // num_images))
+        return max(usual, min(self.max_epochs, self.min_steps * self.batch_size // num_images))
 
     def validation_share(self, num_images: int, *, is_needed: bool) -> float:
         share = self.validation_split or _USUAL_VALIDATION_SHARE * is_needed
@@ -94,8 +98,13 @@ class Recipe:
             warmup_steps=max(1, warmup_steps),
         )
         return self.optimizer_class(
-            schedule, weight_decay=_WEIGHT_DECAY, global_clipnorm=self.clipnorm
+            schedule, weight_decay=self.weight_decay, global_clipnorm=self.clipnorm
         )
+
+
+def _short_memory_adam(schedule: Any, **options: Any) -> keras.Optimizer:
+    """Averages squared gradients over 100 steps, as the presets of stacked autoencoders do."""
+    return keras.optimizers.Adam(schedule, beta_2=0.99, **options)
 
 
 _QUICK = Recipe(7e-3, {"dropout": 0.2})
@@ -171,7 +180,17 @@ _PUBLISHED_SEGMENTER = replace(
     _SEGMENTER, peak_learning_rate=1e-3, optimizer_class=keras.optimizers.AdamW, decoder=True
 )
 _SERIES = Recipe(5e-3, {"dropout": 0.2}, batch_size=16, images_to_see=100_000, min_steps=1000)
+_CLUSTERS = Recipe(
+    3e-3,
+    {},
+    optimizer_class=_short_memory_adam,
+    images_to_see=600_000,
+    min_steps=4000,
+    max_epochs=200,
+    weight_decay=0.0,
+)
 RECIPES = {
+    CLUSTER: dict.fromkeys(TASK_MODELS[CLUSTER].values(), _CLUSTERS),
     SEGMENT: {
         "capsule_segmenter": _SEGMENTER,
         "unet": replace(_SEGMENTER, model_options={"preset": "unet"}),

@@ -99,9 +99,10 @@ def _files(run: Run, exported: ExportReport, measures: Sequence[str], folder: Pa
         }
         for name, numbers, prefix, agreement in files
     ]
+    tested = "the same" if data.x_test is data.x_train else f"{sample_count(data.x_test):,} others"
     caption = (
-        f"Trained on {sample_count(data.x_train):,} {run.samples}, and tested on "
-        f"{sample_count(data.x_test):,} others. The TFLite file's ops are "
+        f"Trained on {sample_count(data.x_train):,} {run.samples}, and tested on {tested}. "
+        f"The TFLite file's ops are "
         f"{', '.join(exported.ops)}."
     )
     return section("Export", caption, table(rows, list(rows[0])[2:]))

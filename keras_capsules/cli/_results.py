@@ -15,8 +15,16 @@ from keras_capsules._common.export_hooks import needs_float_input, needs_high_pr
 from keras_capsules._common.files import replacing
 from keras_capsules.cli import _advice
 from keras_capsules.cli._data import calibration_sample, verification_sample
+from keras_capsules.cli._recipe import CLUSTER
 from keras_capsules.cli._report import as_figure, in_words, write_report
-from keras_capsules.cli._run_folder import KERAS_FILE, REPORT_FILE, RESULTS_FILE, TFLITE_FILE
+from keras_capsules.cli._run_folder import (
+    CLUSTERS_FILE,
+    KERAS_FILE,
+    REPORT_FILE,
+    RESULTS_FILE,
+    TFLITE_FILE,
+)
+from keras_capsules.cli._saved import results_beside
 from keras_capsules.cli._task import Run, Task
 from keras_capsules.export._conversion.model_copy import all_layers
 from keras_capsules.export._verification.decisions import Decision
@@ -35,6 +43,8 @@ def write_results(
     _save(model, folder)
     threshold = getattr(model, "threshold", None)
     names = data.class_names
+    # A clusterer's scores are not those of the data's classes.
+    score_names = getattr(model, "class_names", None) or names
     test = task.score(model.predict_on_batch, data.x_test, data.y_test, names, threshold)
     measures = task.measure(test)
     if not has_tensorflow():
@@ -51,7 +61,7 @@ def write_results(
     options = {
         "calibration_data": task.calibration_images(sample),
         "verification_data": checked,
-        "class_names": names if len(model.output_shape) > 1 else None,
+        "class_names": score_names if len(model.output_shape) > 1 else None,
         "input_scale": task.input_scale,
     }
     # Export's warnings are held back and shown last, where the user will see them.
@@ -87,6 +97,7 @@ def write_results(
 
     _print_figures(results, measures, folder)
     run = Run(model, data, test, results, task.samples)
+    task.write_tables(run, folder)
     write_report(run, exported, list(measures), advice, task.report(run), folder)
     print(f"{'Pictures':30}{folder / REPORT_FILE}", *(f"\n{each}" for each in advice), sep="\n")
     for each in held_warnings:
@@ -112,7 +123,8 @@ def _save(model: keras.Model, folder: Path) -> None:
     with replacing(folder / KERAS_FILE) as temporary:
         model.save(temporary)
     # With --overwrite, the earlier run's files would now describe another model.
-    for name in (TFLITE_FILE, RESULTS_FILE, REPORT_FILE):
+    had_clusters = results_beside(folder / KERAS_FILE).get("task") == CLUSTER
+    for name in (TFLITE_FILE, RESULTS_FILE, REPORT_FILE, *[CLUSTERS_FILE] * had_clusters):
         (folder / name).unlink(missing_ok=True)
 
 

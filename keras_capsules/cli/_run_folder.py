@@ -14,6 +14,7 @@ KERAS_FILE = "model.keras"
 TFLITE_FILE = "model.tflite"
 RESULTS_FILE = "results.json"
 REPORT_FILE = "report.html"
+CLUSTERS_FILE = "clusters.csv"
 RUN_FILES = (KERAS_FILE, TFLITE_FILE, RESULTS_FILE, REPORT_FILE)
 # This folder exists from the start of a run until all its files are written.
 BACKUP_FOLDER = "backup"
@@ -155,6 +156,7 @@ def _check_holds_no_run(folder: Path, settings: Mapping[str, Any]) -> None:
             f"'{folder}' holds an unfinished run with {_differences(before, settings)}. {way} to "
             f"finish it, choose {fix}"
         )
-    earlier = [name for name in RUN_FILES if (folder / name).exists()]
+    names = [*RUN_FILES, *[CLUSTERS_FILE] * (settings.get("task") == "cluster")]
+    earlier = [name for name in names if (folder / name).exists()]
     if earlier:
         raise FileExistsError(f"'{folder}' already holds {', '.join(earlier)}. Choose {fix}")

@@ -4,7 +4,7 @@ import csv
 import json
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TextIO
 
 from rich.cells import cell_len
 
@@ -26,9 +26,9 @@ def print_table(rows: Rows) -> None:
         print("  ".join(cell + gap if left else gap + cell for cell, gap, left in cells).rstrip())
 
 
-def print_csv(rows: Rows) -> None:
+def print_csv(rows: Rows, file: TextIO | None = None) -> None:
     # Quotes keep a semicolon from starting a new cell where that is the usual separator.
-    writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    writer = csv.writer(file or sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(rows[0])
     writer.writerows([_inert(x) if isinstance(x, str) else x for x in row.values()] for row in rows)
 

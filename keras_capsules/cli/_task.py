@@ -17,6 +17,9 @@ from keras_capsules.datasets._images.source import Source
 Settings = Mapping[str, Any]
 Predict = Callable[[Array], Any]
 
+# The one class of data that has no labels.
+UNLABELLED = "unlabelled"
+
 
 @dataclass(frozen=True)
 class Scored:
@@ -76,6 +79,8 @@ class Task:
         score: Runs a model on a split. It also takes the class names and the model's threshold.
         describe: Gives what `train` says about the data, beyond its size and classes.
         export_samples: Takes the shape of a split, and limits how much of it export may hold.
+        write_tables: Writes files beyond the usual ones into the run's folder.
+        is_usable_unfinished: Whether the model gives answers before `calibrate`.
         samples: What messages call them.
         input_scale: What the files store as their scale of pixels.
     """
@@ -94,6 +99,8 @@ class Task:
     score: Callable[[Predict, Any, Any, tuple[str, ...], float | None], Scored] = _scored
     describe: Callable[[Dataset], Iterable[str]] = lambda _: ()
     export_samples: Callable[[Sequence[int]], int | None] = lambda _: None
+    write_tables: Callable[[Run, Path], None] = lambda *_: None
+    is_usable_unfinished: bool = True
     samples: str = "images"
     input_scale: float | None = PIXEL_SCALE
 

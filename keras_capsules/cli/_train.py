@@ -23,7 +23,9 @@ from keras_capsules.cli._memory_check import check_step_fits
 from keras_capsules.cli._plan import Plan, make_plan
 from keras_capsules.cli._results import write_results
 from keras_capsules.cli._run_folder import run_folder, usable_model
+from keras_capsules.cli._task import UNLABELLED
 from keras_capsules.cli._tasks.anomaly import ANOMALY
+from keras_capsules.cli._tasks.cluster import CLUSTERING
 from keras_capsules.distribute._workers import (
     by_chief,
     from_all_workers,
@@ -103,7 +105,10 @@ def _new_model(strategy: Strategy, plan: Plan) -> keras.Model:
         model = plan.task.build(plan.data, plan.settings, options)
     if plan.earlier:
         names, wider = plan.data.class_names, model
-        if list(names) != plan.earlier.results["class_names"] and plan.task is not ANOMALY:
+        if list(names) != plan.earlier.results["class_names"] and plan.task not in (
+            ANOMALY,
+            CLUSTERING,
+        ):
             data = replace(plan.data, class_names=(*names, "".join(names)))
             with strategy.scope():
                 wider = plan.task.build(data, plan.settings, options)
@@ -119,15 +124,19 @@ def _announce(strategy: Strategy, model: keras.Model, plan: Plan) -> None:
     devices = f"{replicas} {kind} replicas" if replicas > 1 else f"the {kind}"
     samples = plan.task.samples
     classes = 1 if data.y_train.ndim == 1 and not data.y_train.any() else data.num_classes
+    groups = f"{classes} class{'es' * (classes > 1)}"
+    if "clusters" in settings:
+        groups = f"{settings['clusters']} clusters"
     print(
         f"Training {settings['model']} ({model.count_params():,} weights) on "
         f"{printable(data.name)}: {sample_count(data.x_train):,} {samples} of "
-        f"{'x'.join(map(str, data.input_shape))} in {classes} class{'es' * (classes > 1)}, with "
+        f"{'x'.join(map(str, data.input_shape))} in {groups}, with "
         f"{keras.backend.backend()} on {devices}{f' in {workers} processes' * (workers > 1)}"
     )
     heading = "Classes, several an image" if data.y_train.ndim == 2 else "Classes"
     names = ", ".join(data.class_names[: min(classes, _CLASSES_SHOWN)])
-    print(printable(f"{heading}: {names}{', ...' * (classes > _CLASSES_SHOWN)}"))
+    if data.class_names != (UNLABELLED,):
+        print(printable(f"{heading}: {names}{', ...' * (classes > _CLASSES_SHOWN)}"))
     if plan.keeps_best:
         count = sample_count(data.x_val)
         print(f"Recipe: {settings['recipe']}. {count:,} other {samples} choose the epoch.")

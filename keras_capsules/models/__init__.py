@@ -15,6 +15,7 @@ from keras_capsules.models._segmenters.segmenter import CapsuleSegmenter
 from keras_capsules.models._segmenters.tiles import predict_mask
 from keras_capsules.models._signals.builder import signal_capsnet
 from keras_capsules.models._signals.classifier import SignalClassifier
+from keras_capsules.models._stacked.clusterer import CapsuleClusterer
 from keras_capsules.models._stacked.constellation import ConstellationAutoencoder
 from keras_capsules.models._stacked.part_autoencoder import PartCapsuleAutoencoder
 from keras_capsules.models._stacked.presets import StackedPreset, stacked_preset
@@ -24,6 +25,7 @@ from keras_capsules.models._video.segmenter import VisualTextualSegmenter
 
 __all__ = [
     "CapsuleClassifier",
+    "CapsuleClusterer",
     "CapsuleSegmenter",
     "ConstellationAutoencoder",
     "GroupCapsuleClassifier",

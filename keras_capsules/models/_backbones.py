@@ -155,7 +155,7 @@ def load_backbone(
 
 def inner_network(model: keras.Model) -> keras.Model:
     """A classifier or a scorer of this package keeps its layers in an inner model."""
-    for part in ("model", "encoder"):
+    for part in ("model", "autoencoder", "encoder"):
         model = getattr(model, part, model)
     return model
 

@@ -1,5 +1,6 @@
 """Routing algorithms, and the votes that they work on."""
 
+from keras_capsules.routing._attention import AttentionRouting
 from keras_capsules.routing._dynamic import DynamicRouting
 from keras_capsules.routing._em import EMRouting
 from keras_capsules.routing._routing import Routing, RoutingResult
@@ -8,6 +9,7 @@ from keras_capsules.routing._votes.base import Votes
 from keras_capsules.routing._votes.gaussians import Gaussians
 
 __all__ = [
+    "AttentionRouting",
     "DynamicRouting",
     "EMRouting",
     "Gaussians",

@@ -8,7 +8,7 @@ import numpy as np
 
 import keras_capsules as kc
 from keras_capsules import groups, layers, models
-from keras_capsules.routing import DynamicRouting, EMRouting, SelfAttentionRouting
+from keras_capsules.routing import AttentionRouting, DynamicRouting, EMRouting, SelfAttentionRouting
 
 
 @dataclass(frozen=True)
@@ -186,6 +186,8 @@ OBJECT_SIZES = {
     "object_units": 4,
 }
 
+STACKED_TERMS = ("image_nll", "part_nll", "deformation", "within_prior", "between_prior")
+STACKED_TERMS += ("within_entropy", "between_entropy", "contrastive")
 CLIPS = {"sentence": Values((5,), classes=7), "video": Values((3, 6, 8, 2))}
 SEGMENTER_SIZES = {
     "input_shape": (3, 6, 8, 2),
@@ -510,6 +512,20 @@ CASES = [
         {**PART_SIZES, **OBJECT_SIZES, "object_noise": 0.5, "use_alpha": False},
     ),
     Case(
+        models.StackedCapsuleAutoencoder,
+        Values((7, 6, 3)),
+        {
+            **PART_SIZES,
+            **OBJECT_SIZES,
+            "object_noise": 0.5,
+            "presence_bias": 1.0,
+            "normalize_parts": True,
+            "distortion": 0.5,
+            "term_weights": dict.fromkeys(STACKED_TERMS, 0.5),
+        },
+        "contrastive",
+    ),
+    Case(
         layers.VisualTextualRouting,
         [matrices(3, 2, 2), matrices(4)],
         {**TYPES, **KERNEL_OPTIONS},
@@ -527,6 +543,29 @@ CASES = [
         CLIPS,
         {**SEGMENTER_SIZES, "fusion": "concatenation", "primary_padding": "same"},
         "concatenation",
+    ),
+    Case(
+        layers.VisualTextualRouting,
+        [matrices(3, 2, 2), matrices(4)],
+        {**TYPES, "routing": AttentionRouting(4)},
+        "attention",
+    ),
+    Case(
+        models.VisualTextualSegmenter,
+        CLIPS,
+        {
+            **SEGMENTER_SIZES,
+            "fusion": "attention",
+            "normalize_features": True,
+            "decode_activations": True,
+        },
+        "attention",
+    ),
+    Case(
+        models.TransformingAutoencoder,
+        [Values((5, 4, 2)), Values((3, 3))],
+        {**AUTOENCODER_SIZES, "transformation": "matrix", "consistency_weight": 0.5},
+        "consistency",
     ),
     Case(layers.Squash, VECTORS, {"axis": 1}),
     Case(layers.Squash, VECTORS, {"axis": 1, "kind": "exponential"}, "exponential"),
@@ -684,6 +723,7 @@ CASES = [
 ]
 
 NOT_CASES = {
+    "CapsuleClusterer": "does not train; tests/models/stacked/test_clusterer.py checks it",
     "SignalClassifier": "what `signal_capsnet` builds",
     "predict_mask": "a function; tests/models/segmenters checks it",
     "compact_cnn": "a baseline of stock layers; test_overlapping_objects.py checks its size",

@@ -10,6 +10,7 @@ from tests.conformance.table import CASES
 from tests.support import slow
 
 _QUIET = {"noise": 0.0, "object_noise": 0.0, "sampled_pixels": None, "dropout": 0.0}
+_QUIET |= {"distortion": 0.0}
 
 
 def _quiet(case):

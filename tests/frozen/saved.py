@@ -11,6 +11,7 @@ import numpy as np
 import keras_capsules as kc
 from tests.conformance.table import CASES, Case, Fresh, Values, small_backbone
 from tests.distribute.families import FAMILIES, data
+from tests.layers.stacked.samples import stacked
 
 FILES = Path(__file__).with_name("files")
 _TINY = {"filters": 2, "primary_capsules": 2, "primary_dim": 4, "capsule_dim": 4}
@@ -56,6 +57,7 @@ ROWS = {
         ),
         Case(photos_recipe, Values((18, 18, 3))),
         Case(defect_scorer, Values((16, 16, 1))),
+        Case(kc.models.CapsuleClusterer, Values((8, 8, 1)), {"autoencoder": Fresh(stacked)}),
     ]
 }
 

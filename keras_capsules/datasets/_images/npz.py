@@ -112,6 +112,17 @@ def read_npz(path: Path, form: Format) -> Source:
     return Source.from_arrays(path, splits, form, white=white, names=by_label)
 
 
+def read_images_alone(path: Path, form: Format) -> Array:
+    archive = Archive(path)
+    if len(keys := [key for key, shape in archive.shapes.items() if len(shape) > 2]) != 1:
+        raise ValueError(
+            f"'{path}' must hold one array of images, (count, height, width, channels). Received: "
+            f"{archive.shapes}. For labelled splits, use `keras-capsules evaluate`."
+        )
+    images = as_images(archive.read(keys[0]), f"in '{path}'")
+    return form.applied(images, white_level([images], path), path)
+
+
 def roles(
     shapes: Mapping[str, tuple[int, ...]], path: Path, samples: str = "images"
 ) -> dict[str, dict[str, str]]:

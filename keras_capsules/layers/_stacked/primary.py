@@ -26,6 +26,8 @@ class PrimaryPartCapsule2D(Float32Layer):
         feature_dim: How many numbers describe a part beyond its pose, such as its colour.
         scatter: Start the parts small and at random places, so that a short training finds
             strokes. Otherwise all start alike, and at first each copies the whole image.
+        presence_bias: What each presence logit starts from. At 0, parts that draw badly at first
+            are switched off for good.
         noise: In training, the presence logits move by up to this much.
         seed: Makes that repeatable.
 
@@ -53,6 +55,7 @@ class PrimaryPartCapsule2D(Float32Layer):
         *,
         feature_dim: int = 16,
         scatter: bool = False,
+        presence_bias: float = 0.0,
         noise: float = 2.0,
         seed: int | None = None,
         **kwargs: Any,
@@ -63,6 +66,7 @@ class PrimaryPartCapsule2D(Float32Layer):
         self.num_capsules = positive_int("num_capsules", num_capsules)
         self.feature_dim = positive_int("feature_dim", feature_dim)
         self.scatter = boolean("scatter", scatter)
+        self.presence_bias = number("presence_bias", presence_bias)
 
     def build(self, input_shape: Shape) -> None:
         if len(input_shape) != 4 or not all(isinstance(size, int) for size in input_shape[1:]):
@@ -83,9 +87,7 @@ class PrimaryPartCapsule2D(Float32Layer):
             initializer=keras.initializers.TruncatedNormal(stddev=channels**-0.5),
         )
         self.bias = self.add_weight(
-            name="bias",
-            shape=(self.num_capsules, values),
-            initializer=_scattered if self.scatter else "zeros",
+            name="bias", shape=(self.num_capsules, values), initializer=self._initial_bias
         )
 
     def call(self, inputs: Tensor, training: bool = False) -> Mapping[str, Tensor]:
@@ -109,6 +111,10 @@ class PrimaryPartCapsule2D(Float32Layer):
 
     def get_config(self) -> Config:
         return {**super().get_config(), **constructor_config(self)}
+
+    def _initial_bias(self, shape: tuple[int, int], dtype: str | None = None) -> Tensor:
+        bias = _scattered(shape, dtype) if self.scatter else ops.zeros(shape, dtype)
+        return ops.concatenate([bias[:, :-1], bias[:, -1:] + self.presence_bias], 1)
 
 
 def _scattered(shape: tuple[int, int], dtype: str | None = None) -> Tensor:

@@ -41,6 +41,7 @@ class PartCapsuleAutoencoder(UnsupervisedModel):
         strides: One for each convolution.
         feature_dim: How many numbers describe a part beyond its pose.
         scatter: Start the parts small and at random places, which suits a short training.
+        presence_bias: What the parts' presence logits start from. 5 keeps them all in use.
         template_size: As in `TemplateDecoder`, and so are `use_alpha`,
             `template_activation` and `pixel_std`.
         target: What to draw: `"pixels"` or `"edges"`. None selects
@@ -75,6 +76,7 @@ class PartCapsuleAutoencoder(UnsupervisedModel):
         strides: Sequence[int] = (2, 2, 1, 1),
         feature_dim: int = 16,
         scatter: bool = False,
+        presence_bias: float = 0.0,
         template_size: int | Sequence[int] = 11,
         use_alpha: bool = True,
         template_activation: str = "sigmoid",
@@ -119,10 +121,15 @@ class PartCapsuleAutoencoder(UnsupervisedModel):
             )(features)
         self.num_parts = positive_int("num_parts", num_parts)
         primary = PrimaryPartCapsule2D(
-            num_parts, feature_dim=feature_dim, scatter=scatter, noise=noise, dtype=dtype
+            num_parts,
+            feature_dim=feature_dim,
+            scatter=scatter,
+            presence_bias=presence_bias,
+            noise=noise,
+            dtype=dtype,
         )
         self.feature_dim, self.noise = primary.feature_dim, primary.noise
-        self.scatter = primary.scatter
+        self.scatter, self.presence_bias = primary.scatter, primary.presence_bias
         parts = primary(features)
         self.encoder = keras.Model(images, parts, name="part_encoder")
         self.decoder = TemplateDecoder(

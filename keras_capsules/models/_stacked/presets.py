@@ -44,8 +44,9 @@ def stacked_preset(name: str) -> StackedPreset:
     """Returns a recipe for MNIST.
 
     Args:
-        name: `"cpu"` takes minutes on two cores. `"paper"` is that of the authors' 98.7%,
-            300,000 steps on a GPU, and was not run here.
+        name: `"cpu"` is the paper's method, at a size for two cores. `"contrastive"` adds a term
+            to it, and finds far better clusters sooner. `"paper"` is the recipe of the authors'
+            98.7%, 300,000 steps on a GPU, and was not run here.
 
     Example:
         >>> preset = kc.models.stacked_preset("paper")
@@ -88,7 +89,27 @@ _CPU_ARGUMENTS = {
     ),
 }
 
+_CONTRASTIVE_ARGUMENTS = {
+    **_CPU_ARGUMENTS,
+    "presence_bias": 5.0,
+    "object_noise": 0.0,
+    "normalize_parts": True,
+    "term_weights": MappingProxyType(
+        {
+            "image_nll": 2,
+            "part_nll": 0.05,
+            "deformation": 5,
+            "within_entropy": 3,
+            "between_entropy": 3,
+            "contrastive": 400,
+        }
+    ),
+}
+
 _PRESETS = {
+    "contrastive": StackedPreset(
+        MappingProxyType(_CONTRASTIVE_ARGUMENTS), _cpu_optimizer, 64, 10_000
+    ),
     "cpu": StackedPreset(MappingProxyType(_CPU_ARGUMENTS), _cpu_optimizer, 64, 25_000),
     "paper": StackedPreset(MappingProxyType({}), _paper_optimizer, 128, 300_000, canvas=40),
 }

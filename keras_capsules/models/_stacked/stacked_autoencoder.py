@@ -8,11 +8,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_capsules._common.arguments import number, one_of, positive_int
+from keras_capsules._common.arguments import boolean, number, one_of, positive_int
 from keras_capsules._common.saving import constructor_config, saveable
 from keras_capsules._common.types import Array, Capsules, Config, Shape, Tensor
 from keras_capsules.layers import ObjectCapsuleDecoder, SetTransformer
+from keras_capsules.layers._common.normalization import BatchNormalization
 from keras_capsules.layers._stacked.mixtures import part_mixture
+from keras_capsules.models._stacked.contrastive import contrastive_loss, distorted
 from keras_capsules.models._stacked.part_autoencoder import PartCapsuleAutoencoder, in_batches
 from keras_capsules.models._stacked.sparsity import (
     check_batch_covers_classes,
@@ -43,9 +45,15 @@ class StackedCapsuleAutoencoder(UnsupervisedModel):
         object_dim: The width of what it gives each object.
         object_units: The hidden units of each object's networks.
         object_noise: In training, the objects' presence logits move by up to this much.
+        normalize_parts: Apply batch normalisation to the parts' poses and features before the Set
+            Transformer. They vary little between images, which makes it slow to tell those apart.
+        distortion: How far the copies of the `contrastive` term differ from the images, from 0
+            to 2. At 1 they turn by up to 20 degrees, and stretch by up to a fifth.
         term_weights: New weights for any of `image_nll` (1), `part_nll` (1), `deformation`
             (10), `within_prior` (2), `between_prior` (0.35, for batches of 128),
-            `within_entropy` (0.7) and `between_entropy` (0.2, which is subtracted).
+            `within_entropy` (0.7) and `between_entropy` (0.2, which is subtracted). A weight for
+            `contrastive` adds a term that is not the paper's: a distorted copy of an image should
+            show the same objects as that image, and other objects than the rest of the batch.
 
     Attributes:
         encoder: The model from images to what `encode` gives, which exports alone.
@@ -69,6 +77,7 @@ class StackedCapsuleAutoencoder(UnsupervisedModel):
         "within_entropy": 0.7,
         "between_entropy": 0.2,
     }
+    _optional = ("contrastive",)
     _maximised = ("between_entropy",)
     _logged_only = ("mse",)
 
@@ -81,6 +90,7 @@ class StackedCapsuleAutoencoder(UnsupervisedModel):
         strides: Sequence[int] = (2, 2, 1, 1),
         feature_dim: int = 16,
         scatter: bool = False,
+        presence_bias: float = 0.0,
         template_size: int | Sequence[int] = 11,
         use_alpha: bool = True,
         template_activation: str = "sigmoid",
@@ -98,6 +108,8 @@ class StackedCapsuleAutoencoder(UnsupervisedModel):
         object_dim: int = 256,
         object_units: int = 128,
         object_noise: float = 2.0,
+        normalize_parts: bool = False,
+        distortion: float = 1.0,
         term_weights: Mapping[str, float] | None = None,
         **kwargs: Any,
     ) -> None:
@@ -114,6 +126,7 @@ class StackedCapsuleAutoencoder(UnsupervisedModel):
             strides=strides,
             feature_dim=feature_dim,
             scatter=scatter,
+            presence_bias=presence_bias,
             template_size=template_size,
             use_alpha=use_alpha,
             template_activation=template_activation,
@@ -140,6 +153,12 @@ class StackedCapsuleAutoencoder(UnsupervisedModel):
             noise=number("object_noise", object_noise),
             dtype=dtype,
         )
+        self.distortion = number("distortion", distortion, 0, 2)
+        self.normalize_parts = boolean("normalize_parts", normalize_parts)
+        if normalize_parts:
+            self.normalization = BatchNormalization(
+                momentum=0.9, epsilon=1e-4, center=False, scale=False, dtype=dtype
+            )
 
         # A layer's `output` is that of its first call, so the graph behind the model's `output`
         # has to come before the encoder's.
@@ -208,13 +227,17 @@ class StackedCapsuleAutoencoder(UnsupervisedModel):
         parts = self._parts(x, training)
         objects = self._objects(parts, training)
         log_likelihoods, posterior = _explain(parts, objects)
-        return {
+        terms = {
             **self.part_autoencoder._image_terms(x, parts, training),
             "part_nll": -ops.sum(ops.stop_gradient(parts["activation"]) * log_likelihoods, 1),
             "deformation": 0.5 * ops.sum(ops.square(objects["deformations"]), (1, 2, 3)),
             **prior_sparsity(objects["activation"], self.objects_per_example, self.num_classes),
             **posterior_entropies(ops.sum(posterior, -1)),
         }
+        if "contrastive" in self.term_weights:
+            of_copies = self._of_copies(x) if training else objects["activation"]
+            terms["contrastive"] = contrastive_loss(objects["activation"], of_copies)
+        return terms
 
     def get_config(self) -> Config:
         attention = ["num_layers", "num_heads", "hidden_dim", "presence_attention"]
@@ -238,14 +261,26 @@ class StackedCapsuleAutoencoder(UnsupervisedModel):
         """
         presences = ops.stop_gradient(parts["activation"])
         templates = ops.stop_gradient(self.part_autoencoder.decoder.templates(parts["features"]))
+        poses, features = ops.stop_gradient(parts["pose"]), parts["features"]
+        if self.normalize_parts:
+            both = ops.concatenate([poses, features], -1)
+            flat = ops.reshape(both, (-1, math.prod(both.shape[1:])))
+            both = ops.reshape(self.normalization(flat, training=training), (-1, *both.shape[1:]))
+            poses, features = ops.split(both, [poses.shape[-1]], -1)
         members = [
-            ops.stop_gradient(parts["pose"]),
+            poses,
             1 - ops.expand_dims(presences, -1),
-            parts["features"],
+            features,
             ops.reshape(templates, (-1, templates.shape[1], math.prod(templates.shape[2:]))),
         ]
         codes = self.set_transformer([ops.concatenate(members, -1), presences])
         return self.object_decoder(codes, training=training)
+
+    def _of_copies(self, images: Any) -> Tensor:
+        """Returns the objects' presences in distorted copies of the images, in training."""
+        images = ops.cast(self._checked(images), at_least_float32(self.compute_dtype))
+        copies = distorted(images, self.distortion, self.part_autoencoder.seed_generator)
+        return self._objects(self._parts(copies, True), True)["activation"]
 
     def _drawn_by_objects(self, x: Any, batch_size: int | None) -> Iterator[tuple[Array, Array]]:
         """Moves each part to its winning vote. Yields the components' shares, and the winners."""

@@ -19,21 +19,23 @@ class UnsupervisedModel(CapsuleModel):
 
     _makes_own_layers = True
     _default_weights: ClassVar[Mapping[str, float]]
+    # These are computed and logged only if `term_weights` names them.
+    _optional: ClassVar[tuple[str, ...]] = ()
     _maximised: ClassVar[tuple[str, ...]] = ()
     _logged_only: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, term_weights: Mapping[str, float] | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         given = {} if term_weights is None else term_weights
-        if not isinstance(given, Mapping) or not set(given) <= set(self._default_weights):
-            allowed = f"a dict with some of the keys {list(self._default_weights)}"
-            raise invalid("term_weights", allowed, term_weights)
+        names = [*self._default_weights, *self._optional]
+        if not isinstance(given, Mapping) or not set(given) <= set(names):
+            raise invalid("term_weights", f"a dict with some of the keys {names}", term_weights)
         self.term_weights = {
             name: number(f"term_weights[{name!r}]", weight)
             for name, weight in {**self._default_weights, **given}.items()
         }
         self.term_means = [
-            keras.metrics.Mean(name) for name in (*self._default_weights, *self._logged_only)
+            keras.metrics.Mean(name) for name in (*self.term_weights, *self._logged_only)
         ]
 
     @property

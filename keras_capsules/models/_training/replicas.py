@@ -38,6 +38,12 @@ def sum_over_replicas(values: Tensor) -> Tensor:
     return values if replica is None else replica.all_reduce("SUM", values)
 
 
+def rows_of_all_replicas(rows: Tensor) -> Tensor:
+    """TensorFlow's gradient of this is wrong if the replicas have different numbers of rows."""
+    replica = _tensorflow().distribute.get_replica_context() if num_replicas() > 1 else None
+    return rows if replica is None else replica.all_gather(rows, 0)
+
+
 def _count(x: Any) -> Tensor:
     return ops.shape(keras.tree.flatten(x)[0])[0]
 

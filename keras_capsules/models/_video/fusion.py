@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
-from keras_capsules._common.types import Capsules, Tensor
+from keras_capsules._common.types import Capsules, Shape, Tensor
 from keras_capsules.layers import PrimaryMatrixCapsule2D, VisualTextualRouting
 from keras_capsules.layers._common.dict_output import dict_shape, gives_capsule_dict
+from keras_capsules.routing import AttentionRouting
 from keras_capsules.routing._votes.matrix import POSE_DIM
+
+FUSIONS = ("routing", "attention", "concatenation")
 
 
 @gives_capsule_dict()
@@ -46,4 +50,23 @@ class Concatenation(keras.layers.Layer):
         return ops.reshape(scaled, (-1, *poses.shape[1:-2], math.prod(poses.shape[-2:])))
 
 
-FUSIONS = {"routing": VisualTextualRouting, "concatenation": Concatenation}
+def new_fusion(name: str, types: int, sentence_capsules: int, routing: Any, dtype: Any) -> Any:
+    if name == "concatenation":
+        return Concatenation(types, dtype=dtype)
+    if name == "routing":
+        return VisualTextualRouting(types, routing=routing, dtype=dtype)
+    attention = AttentionRouting(sentence_capsules)
+    return VisualTextualRouting(
+        types, routing=attention, kernel_initializer=_near_identity, dtype=dtype
+    )
+
+
+def _near_identity(shape: Shape, dtype: str | None = None) -> Tensor:
+    """Starts all classes alike, so that each learns from the sentences about the others too.
+
+    The background, which is last, starts near zero. It then gets what agrees with no query.
+    """
+    types = shape[1] or 0
+    is_class = np.arange(types) < types - 1
+    noise = keras.random.normal(shape, stddev=0.2, dtype=dtype)
+    return noise + ops.array(np.eye(4) * is_class[:, None, None], noise.dtype)

@@ -9,6 +9,7 @@ from keras import ops
 
 from keras_capsules._common.arguments import (
     batch_size_or_default,
+    boolean,
     by_name,
     invalid,
     number,
@@ -25,10 +26,11 @@ from keras_capsules.callbacks._margin_schedule import with_margin_schedule
 from keras_capsules.layers import PrimaryMatrixCapsule2D
 from keras_capsules.losses import SpreadLoss
 from keras_capsules.losses._reconstruction import AsGiven
+from keras_capsules.models._stock_layers import batch_normalization
 from keras_capsules.models._training.base import CapsuleModel, needed_input
 from keras_capsules.models._training.streams import is_stream
 from keras_capsules.models._video.clip_data import INPUTS, ClipData, checked_in_graph, frame_weights
-from keras_capsules.models._video.fusion import FUSIONS
+from keras_capsules.models._video.fusion import FUSIONS, new_fusion
 from keras_capsules.models._video.mask_loss import mask_crossentropy
 from keras_capsules.models._video.networks import (
     checked_map_shapes,
@@ -78,8 +80,12 @@ class VisualTextualSegmenter(CapsuleModel):
             They stay fixed. None learns vectors of `word_dim` numbers.
         sentence_filters: Those of each convolution over `sentence_widths` words.
         sentence_capsules: The number of capsules for a sentence.
-        fusion: `"routing"`, or the baseline `"concatenation"`.
+        fusion: `"routing"`, which is the paper's; `"attention"`, for `AttentionRouting` with the
+            sentence as its queries; or the baseline `"concatenation"`.
         routing: As in `VisualTextualRouting`.
+        normalize_features: Apply batch normalisation to the map that becomes capsules.
+        decode_activations: Give the decoder the chosen class's activations beside its poses. They
+            say where the clip agrees with the sentence.
         decoder_filters: Those of each level of the decoder. Each doubles height and width.
         skip_filters: Those of the convolution on each map that joins the decoder.
         class_loss_weight: From 0 to 1. The masks' loss gets the rest.
@@ -120,6 +126,8 @@ class VisualTextualSegmenter(CapsuleModel):
         sentence_capsules: int = 8,
         fusion: str = "routing",
         routing: str | Routing | Config | None = None,
+        normalize_features: bool = False,
+        decode_activations: bool = False,
         decoder_filters: Sequence[int] = (256, 128, 64, 32),
         skip_filters: int = 32,
         class_loss_weight: float = 0.5,
@@ -139,6 +147,8 @@ class VisualTextualSegmenter(CapsuleModel):
         self.fusion = one_of("fusion", fusion, FUSIONS)
         if routing is not None and fusion != "routing":
             raise invalid("routing", f"None with fusion={fusion!r}", routing)
+        self.normalize_features = boolean("normalize_features", normalize_features)
+        self.decode_activations = boolean("decode_activations", decode_activations)
         self.decoder_filters = _some_sizes("decoder_filters", decoder_filters)
         self.skip_filters = positive_int("skip_filters", skip_filters)
         self.clip_shape = self._checked_clip_shape(input_shape)
@@ -260,7 +270,7 @@ class VisualTextualSegmenter(CapsuleModel):
             input_shape=self.clip_shape,
             vocabulary=self._data.tokenizer.config,
             backbone=serialize(self.backbone) if self._has_given_backbone else None,
-            routing=serialize(getattr(self.joint, "routing", None)),
+            routing=serialize(self.joint.routing) if self.fusion == "routing" else None,
             class_loss_weight=float(self.class_loss_weight.numpy()),
             # The word vectors are saved as weights.
             word_vectors=None,
@@ -327,10 +337,10 @@ class VisualTextualSegmenter(CapsuleModel):
             video = ops.cast(video, self.compute_dtype)
         maps = keras.tree.flatten(self.backbone(video, training=training))
         maps = [with_time_axis(each) for each in maps]
-        children = [
-            self.primary(frames_as_channels(maps[-1])),
-            self.sentence_encoder(x["sentence"]),
-        ]
+        features = frames_as_channels(maps[-1])
+        if self.normalize_features:
+            features = self.normalization(features, training=training)
+        children = [self.primary(features), self.sentence_encoder(x["sentence"])]
         return maps, self.joint(children)
 
     def _decoded(self, encoded: Any, y: Any, training: bool) -> dict[str, Tensor]:
@@ -341,7 +351,7 @@ class VisualTextualSegmenter(CapsuleModel):
         kept = chosen = ops.cast(chosen, scores.dtype)
         if training and y is not None:
             kept = self._true_classes(y)
-        levels = self.decoder([self._masked(capsules["pose"], kept), *maps], training=training)
+        levels = self.decoder([self._masked(capsules, kept), *maps], training=training)
         levels = [
             resized_in_time(ops.squeeze(each, 4), self.clip_shape[0])
             for each in keras.tree.flatten(levels)
@@ -352,12 +362,16 @@ class VisualTextualSegmenter(CapsuleModel):
     def _scores(self, capsules: Capsules) -> Tensor:
         return ops.mean(capsules["activation"], (1, 2))[:, : self.num_classes]
 
-    def _masked(self, poses: Tensor, classes: Tensor) -> Tensor:
+    def _masked(self, capsules: Capsules, classes: Tensor) -> Tensor:
         """Returns one frame of the classes' poses, all zero but for the given ones."""
-        _, height, width, types, _ = poses.shape
-        poses = ops.reshape(poses, (-1, height * width, types, POSE_DIM))[:, :, : self.num_classes]
-        masked = poses * ops.cast(classes, poses.dtype)[:, None, :, None]
-        return ops.reshape(masked, (-1, 1, height, width, self.num_classes * POSE_DIM))
+        _, height, width, types, _ = capsules["pose"].shape
+        code = ops.reshape(capsules["pose"], (-1, height * width, types, POSE_DIM))
+        if self.decode_activations:
+            # This range makes one activation count for as much as a pose's sixteen entries.
+            levels = ops.reshape(8 * capsules["activation"] - 4, (-1, height * width, types, 1))
+            code = ops.concatenate([code, ops.cast(levels, code.dtype)], 3)
+        masked = code[:, :, : self.num_classes] * ops.cast(classes, code.dtype)[:, None, :, None]
+        return ops.reshape(masked, (-1, 1, height, width, self.num_classes * code.shape[3]))
 
     def _add_sentence_encoder(self, word_vectors: Any) -> None:
         tokenizer = self._data.tokenizer
@@ -387,15 +401,17 @@ class VisualTextualSegmenter(CapsuleModel):
             raise invalid("filters", allowed, self.filters, "Change the two together.")
         self.backbone = backbone or video_encoder(self.clip_shape, self.filters, dtype)
         shapes = checked_map_shapes(self.backbone, self._symbolic[0], self._stride)
+        if self.normalize_features:
+            self.normalization = batch_normalization(dtype)
         self.primary = PrimaryMatrixCapsule2D(
             self.video_capsules, self.primary_kernel_size, padding=self.primary_padding, dtype=dtype
         )
-        options = {} if routing is None else {"routing": routing}
         types = max(_MIN_TYPES, self.num_classes + 1)
-        self.joint = FUSIONS[self.fusion](types, dtype=dtype, **options)
+        self.joint = new_fusion(self.fusion, types, self.sentence_capsules, routing, dtype)
         _, capsules = self._encoded(self.input)
+        width = POSE_DIM + self.decode_activations
         self.decoder = mask_decoder(
-            (1, *capsules["pose"].shape[1:3], self.num_classes * POSE_DIM),
+            (1, *capsules["pose"].shape[1:3], self.num_classes * width),
             shapes,
             frames=self.clip_shape[0],
             filters=self.decoder_filters,

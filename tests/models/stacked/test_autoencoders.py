@@ -161,6 +161,9 @@ def test_encoder_exports_without_the_warp(x, tmp_path):
         ({"shape": (8, 8)}, "height, width, channels"),
         ({"strides": (1, 1, 1)}, "one for each of the filters"),
         ({"sampled_pixels": 65}, "at most 64"),
+        ({"distortion": 3}, "from 0 to 2"),
+        ({"normalize_parts": "yes"}, "True or False"),
+        ({"presence_bias": -1}, "`presence_bias` must be a number of at least 0"),
         ({"presence_attention": "soft"}, "'log', 'reference'"),
     ],
 )
@@ -169,7 +172,7 @@ def test_bad_arguments(arguments, message):
         stacked(**arguments)
 
 
-@pytest.mark.parametrize("name", [slow("cpu"), slow("paper")])
+@pytest.mark.parametrize("name", [slow("cpu"), slow("contrastive"), slow("paper")])
 def test_presets_train(digits, name):
     preset = kc.models.stacked_preset(name)
     x = kc.datasets.on_canvas(digits.x_train[:10], preset.canvas or 28)

@@ -1,0 +1,266 @@
+"""Clusters of images, found without labels. Labels that the data has only score the result."""
+
+import argparse
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_capsules import metrics, models
+from keras_capsules._common.arguments import invalid
+from keras_capsules._common.backend import to_numpy
+from keras_capsules._common.files import replacing
+from keras_capsules._common.types import Array
+from keras_capsules.cli._page import Markup, image_rows, section
+from keras_capsules.cli._recipe import CLUSTER
+from keras_capsules.cli._report import class_table
+from keras_capsules.cli._run_folder import CLUSTERS_FILE
+from keras_capsules.cli._saved import all_scores
+from keras_capsules.cli._tables import print_csv
+from keras_capsules.cli._task import UNLABELLED, Predict, Run, Scored, Settings, Task, share
+from keras_capsules.cli._tasks import classification
+from keras_capsules.datasets import Dataset, ImageFiles, load_images
+from keras_capsules.datasets._images.decode import is_meant_as_image
+from keras_capsules.datasets._images.npz import Archive, read_images_alone
+from keras_capsules.datasets._images.pixels import Format
+from keras_capsules.datasets._images.source import Labelled, Source
+from keras_capsules.datasets._images.splits import split_folders
+from keras_capsules.datasets._pipeline.batches import in_order
+from keras_capsules.datasets._walk import entries, files, subfolders
+from keras_capsules.models._stacked.clusterer import cluster_names
+from keras_capsules.models._stacked.contrastive import distorted
+from keras_capsules.plots._drawing import as_rgb
+
+_USUAL_CLUSTERS = 10
+# The preset has 24 objects for ten digits, in images of this side.
+_OBJECTS_FOR_A_CLUSTER, _MIN_OBJECTS, _PRESET_SIDE = 2.4, 8, 28
+_LEAST_SIDE_FOR_STRIDES = 16
+_IMAGES_SHOWN = 12
+_BATCH_SIZE = 128
+
+
+@dataclass(frozen=True)
+class Clustered(Scored):
+    """The scores are for clusters, and `y` and `class_names` are the data's own labels.
+
+    Attributes:
+        is_stable: Whether a distorted copy of each image falls in the same cluster.
+    """
+
+    is_stable: Any = None
+
+    @property
+    def has_class_scores(self) -> bool:
+        return False
+
+
+def _read(arguments: argparse.Namespace, form: Format) -> Source:
+    path = Path(arguments.data).expanduser()
+    is_array = path.is_file() and path.suffix.lower() in (".npy", ".npz")
+    x: Any
+    if is_array and len(Archive(path).shapes) == 1:
+        x = read_images_alone(path, form)
+    elif path.is_dir() and not arguments.labels and _lacks_class_folders(path):
+        x = load_images(path, image_size=form.size, channels=form.channels)
+    else:
+        source = classification.read(arguments, form)
+        if not source.is_multi_label:
+            return source
+        splits = {name: _unlabelled(images) for name, (images, _) in source.splits.items()}
+        return replace(source, class_names=(UNLABELLED,), splits=splits)
+    return Source(path, (UNLABELLED,), {"train": _unlabelled(x)})
+
+
+def _lacks_class_folders(root: Path) -> bool:
+    """True for a folder of images, unless all of them lie in class folders, and none is empty."""
+
+    def has_images(folder: Path) -> bool:
+        return any(map(is_meant_as_image, files(folder)))
+
+    def is_sorted(folder: Path) -> bool:
+        is_loose = any(is_meant_as_image(each) for each in entries(folder) if not each.is_dir())
+        classes = subfolders(folder)
+        return not is_loose and len(classes) > 1 and all(map(has_images, classes))
+
+    if any(map(is_meant_as_image, entries(root))):
+        return True
+    return has_images(root) and not all(
+        map(is_sorted, split_folders(root, is_meant_as_image).values())
+    )
+
+
+def _unlabelled(x: Any) -> Labelled:
+    return x, np.zeros(len(x), "int32")
+
+
+def _split(source: Source, settings: Settings) -> Dataset:
+    """Sets nothing aside, since every image is to get a cluster."""
+    train = source.splits.get("train") or next(iter(source.splits.values()))
+    test = source.splits.get("test") or source.splits.get("val") or train
+    return Dataset(source.name, source.class_names, *train, *test)
+
+
+def usual_clusters(data: Dataset) -> int:
+    return data.num_classes if data.num_classes > 1 else _USUAL_CLUSTERS
+
+
+def _build(data: Dataset, settings: Settings, options: Mapping[str, Any]) -> keras.Model:
+    count = settings["clusters"]
+    if count > (most := min(settings["batch_size"], len(data.x_train))):
+        allowed = f"at most {most}, since a batch must have room for an image of each"
+        fix = "Raise --batch-size." if most < len(data.x_train) else "Add images."
+        raise invalid("--clusters", allowed, count, fix)
+    objects = max(_MIN_OBJECTS, round(_OBJECTS_FOR_A_CLUSTER * count))
+    preset, side = models.stacked_preset("contrastive"), min(data.input_shape[:2])
+    sizes: dict[str, Any]
+    if side < _LEAST_SIDE_FOR_STRIDES:
+        sizes = {"filters": (24, 48), "strides": 1, "template_size": 3, "sampled_pixels": None}
+    else:
+        more = max(0, round(math.log2(side / _PRESET_SIDE)))
+        filters, strides = preset.arguments["filters"], preset.arguments["strides"]
+        sizes = {"filters": filters[:1] * more + filters, "strides": (2,) * more + strides}
+    arguments = {**preset.arguments, **sizes, "num_classes": count, "num_objects": objects}
+    try:
+        return models.CapsuleClusterer(
+            models.StackedCapsuleAutoencoder(data.input_shape, **arguments)
+        )
+    except ValueError as error:
+        raise ValueError(
+            f"--task cluster cannot take the images of --data {data.name}: {error} --image-size "
+            "changes their size."
+        ) from error
+
+
+def _compiled(model: keras.Model, optimizer: keras.Optimizer) -> keras.Model:
+    model.autoencoder.compile(optimizer)
+    return model.autoencoder
+
+
+def _calibrate(model: keras.Model, data: Dataset, settings: Settings) -> None:
+    model.fit_clusters(in_order(data.x_train, _BATCH_SIZE), seed=settings["seed"])
+
+
+def _score(
+    predict: Predict, x: Any, y: Any, names: tuple[str, ...], threshold: float | None
+) -> Clustered:
+    seed = keras.random.SeedGenerator(0)
+
+    def of_copies(images: Array) -> Any:
+        return predict(to_numpy(distorted(keras.ops.array(images, "float32"), 1, seed)))
+
+    scores = all_scores(predict, x)
+    return Clustered(y, scores, names, None, all_scores(of_copies, x).argmax(1) == scores.argmax(1))
+
+
+def scored_parts(predict: Predict, parts: list[Labelled], names: tuple[str, ...]) -> Clustered:
+    found = [_score(predict, x, y, names, None) for x, y in parts]
+    columns = zip(*((each.y, each.scores, each.is_stable) for each in found), strict=True)
+    y, scores, is_stable = map(np.concatenate, columns)
+    return Clustered(y, scores, names, None, is_stable)
+
+
+def _measure(scored: Any) -> dict[str, float]:
+    found = {"stability": float(scored.is_stable.mean())}
+    if len(scored.class_names) == 1:
+        return found
+    return {"accuracy": metrics.matched_accuracy(scored.y, scored.answers), **found}
+
+
+def _cluster_rows(scored: Any) -> list[dict[str, Any]]:
+    rows = []
+    for number, name in enumerate(cluster_names(scored.scores.shape[1])):
+        is_member = scored.answers == number
+        count, stable = int(is_member.sum()), int(scored.is_stable[is_member].sum())
+        row = {"cluster": name, "images": count, "stability": share(stable, count)}
+        if len(scored.class_names) > 1:
+            labels = Counter(scored.class_names[each] for each in scored.y[is_member])
+            label, times = labels.most_common(1)[0] if count else ("", 0)
+            row |= {"commonest_label": label, "purity": share(times, count)}
+        rows.append(row)
+    return rows
+
+
+def _describe(data: Dataset) -> Iterator[str]:
+    if data.num_classes > 1:
+        yield "Training does not see these labels. They only score the clusters."
+
+
+def _write_clusters(run: Run, folder: Path) -> None:
+    data, names, rows = run.data, run.model.class_names, []
+    splits = {"test": (data.x_test, run.test.scores)}
+    if data.x_train is not data.x_test:
+        splits["train"] = data.x_train, all_scores(run.model.predict_on_batch, data.x_train)
+    for split, (x, scores) in splits.items():
+        prefix = split if len(splits) > 1 else data.name
+        sources = (
+            x.paths if isinstance(x, ImageFiles) else [f"{prefix}[{at}]" for at in range(len(x))]
+        )
+        rows += [
+            {
+                "file": str(source),
+                "cluster": names[each.argmax()],
+                "score": round(float(each.max()), 4),
+            }
+            for source, each in zip(sources, scores, strict=True)
+        ]
+    if isinstance(data.x_train, ImageFiles):
+        rows.sort(key=lambda row: row["file"])
+    with (
+        replacing(folder / CLUSTERS_FILE) as temporary,
+        temporary.open("w", encoding="utf-8", newline="") as file,
+    ):
+        print_csv(rows, file)
+    print(f"{'Clusters':30}{folder / CLUSTERS_FILE}")
+
+
+def _report(run: Run) -> Iterator[Markup]:
+    test, x, autoencoder = run.test, run.data.x_test, run.model.autoencoder
+    caption = (
+        "Stability is the share of images that stay in their cluster when slightly distorted. A "
+        "cluster with a low one has no clear edge, and may be part of another."
+    )
+    yield section("Clusters", caption, class_table(_cluster_rows(test)))
+
+    members = {}
+    for number, name in enumerate(run.model.class_names):
+        if len(rows := np.flatnonzero(test.answers == number)):
+            rows = rows[np.argsort(-test.scores[rows, number], kind="stable")]
+            places = np.linspace(0, len(rows) - 1, min(len(rows), _IMAGES_SHOWN)).astype(int)
+            members[name] = as_rgb(x[rows[places]])
+    caption = "Images at even steps from the highest score of each cluster to its lowest."
+    yield section("Members", caption, image_rows(members))
+
+    shown = x[np.unique(test.answers, return_index=True)[1][:_IMAGES_SHOWN]]
+    pictures = {
+        "Templates": autoencoder.templates()[:_IMAGES_SHOWN],
+        "Images": shown,
+        "To draw": to_numpy(autoencoder.part_autoencoder.targets(shown)),
+        "Drawn": autoencoder.reconstruct(shown),
+    }
+    caption = (
+        "Some of the templates that the model has learned, and one image of each cluster as it "
+        "redraws it from them. Of a colour image, it draws the edges."
+    )
+    yield section("Parts", caption, image_rows({key: as_rgb(x) for key, x in pictures.items()}))
+
+
+CLUSTERING = Task(
+    CLUSTER,
+    _read,
+    _split,
+    _build,
+    _compiled,
+    _measure,
+    _cluster_rows,
+    _report,
+    _calibrate,
+    score=_score,
+    describe=_describe,
+    write_tables=_write_clusters,
+    is_usable_unfinished=False,
+)
