@@ -193,16 +193,18 @@ class SteerableCapsule2D(KernelLayer):
         basis = filter_basis(self.kernel_size, of_image=self._takes_images)
         if current_form().is_integer:
             # The evidence has several times the range of the votes, which would lose two bits.
-            return [self._convolved(harmonics, kernel, x) for x in np.split(basis, NUM_OUTPUTS, -1)]
-        return list(ops.split(self._convolved(harmonics, kernel, basis), NUM_OUTPUTS, -1))
+            rows = [self._convolved(harmonics, kernel, x) for x in np.split(basis, NUM_OUTPUTS, -1)]
+        else:
+            rows = ops.split(self._convolved(harmonics, kernel, basis), NUM_OUTPUTS, 1)
+        return [self._window.on_grid(each, harmonics) for each in rows]
 
     def _convolved(self, harmonics: Tensor, kernel: Tensor, basis: Array) -> Tensor:
         filters = mixed_filters(basis, kernel)
         if is_quantization_aware(self):
             filters = fake_quantize_kernel(filters, [-1])
-        sums = self._window.convolve(harmonics, filters)
-        # oneDNN gives an empty batch the wrong shape.
-        return self._window.on_grid(ops.reshape(sums, (-1, filters.shape[-1])), harmonics)
+        # oneDNN gives an empty batch the wrong shape. Rows mend that, unless the next op reshapes
+        # them back: TensorFlow 2.20 would then remove both reshapes.
+        return ops.reshape(self._window.convolve(harmonics, filters), (-1, filters.shape[-1]))
 
     def _routed_sums(self, harmonics: Tensor, kernel: Tensor) -> Sequence[Tensor]:
         """Works as `_sums`, with each type's vote weighted. The couplings come last."""
