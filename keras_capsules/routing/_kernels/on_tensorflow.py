@@ -33,6 +33,10 @@ def run(
     if tf.executing_eagerly():
         forward = stock if _is_in_forward_mode(tensors) else _differentiable(callbacks, stock)
         return list(forward(*tensors))
+    if tf.__internal__.get_enclosing_xla_context() is not None:
+        # The gradient of a function call needs shapes that the call returns, so XLA would take all
+        # operands as constants. It would compile at each step, and in TensorFlow 2.20 wrongly.
+        return stock(*tensors)
     if not training:
         # Such a graph may well be exported, and is tidier without a custom gradient.
         return _in_graph(callbacks.predict, stock, tensors)

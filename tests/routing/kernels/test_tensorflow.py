@@ -1,6 +1,7 @@
 """Whatever saves, converts, compiles or differentiates a TensorFlow graph gets stock ops."""
 
 import gc
+import re
 import weakref
 
 import keras
@@ -11,7 +12,7 @@ import keras_capsules as kc
 from keras_capsules.routing._kernels import threads
 from tests.routing.kernels.cases import assert_alike, new_case, step, stock_ops
 from tests.routing.kernels.test_dispatch import new_model, trained
-from tests.support import only_on, run_python, slow, tf
+from tests.support import only_on, outputs_and_gradients, run_python, slow, tf
 
 pytestmark = only_on("tensorflow")
 families = pytest.mark.parametrize("name", ["dense", slow("conv"), "matrix", slow("windows")])
@@ -218,3 +219,14 @@ def test_threads_follow_tensorflows_settings(monkeypatch):
     assert len(threads.divide(100, 100, 10**12)) == 5
     monkeypatch.setattr(tf.config.threading, "get_intra_op_parallelism_threads", lambda: 1)
     assert len(threads.divide(100, 100, 10**12)) == 1
+
+
+def test_xla_takes_no_operand_as_a_constant():
+    layer, x = kc.CapsuleLayer(3, 5, use_bias=True), tf.ones((2, 7, 4))
+    layer.build(x.shape)
+    step = tf.function(
+        lambda x: outputs_and_gradients(layer, x, layer.weights), jit_compile=True, autograph=False
+    )
+    program = step.experimental_get_compiler_ir(x)(stage="hlo")
+    assert re.search(r"f32\[2,7,4\]\S* parameter", program)
+    assert not re.search(r"f32\[7,3,4,5\]\S* constant", program)
