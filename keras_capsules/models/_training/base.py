@@ -182,10 +182,12 @@ class CapsuleModel(keras.Model):
     @classmethod
     def from_config(cls, config: Config) -> Self:
         model = cls(**{name: value for name, value in config.items() if name != "frozen_weights"})
+        # A batch normalisation that has only its statistics was never trainable, and is not frozen.
+        learners = [each for each in model._flatten_layers() if each.trainable_weights]
         for index in config.get("frozen_weights", []):
             model.weights[index].trainable = False
-        for layer in model._flatten_layers():
-            if layer.weights and not layer.trainable_weights:
+        for layer in learners:
+            if not layer.trainable_weights:
                 layer.trainable = False
         return model
 

@@ -70,3 +70,13 @@ def test_parts_can_start_present_and_be_normalized(digits):
     # New moving statistics leave the parts as they are, and the batch's own spread them out.
     before, after = (to_numpy(model(x, training=each)).std(0).mean() for each in (False, True))
     assert after > 3 * before
+
+
+@pytest.mark.parametrize("trainable", [True, False])
+def test_a_loaded_model_normalizes_as_the_saved_one_did(digits, trainable, tmp_path):
+    model, x = stacked(normalize_parts=True, noise=0, object_noise=0), digits.x_train[:9]
+    model.trainable = trainable
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert_close(loaded(x, training=True), model(x, training=True))
+    assert loaded.normalization.trainable == trainable
