@@ -12,7 +12,7 @@ import keras_capsules as kc
 from keras_capsules.export import TFLiteModel, to_tflite
 from keras_capsules.export._tflite.flatbuffer import read, read_metadata
 from tests.export.classifiers import classifier
-from tests.support import assert_close, slow, tf
+from tests.support import assert_close, needs_tensorflow, slow, tf
 
 pytestmark = pytest.mark.filterwarnings("ignore:The TFLite file has poor agreement")
 PIXELS = np.random.default_rng(0).integers(256, size=(30, 4, 4, 3), dtype="uint8")
@@ -31,6 +31,7 @@ def versions_in(content):
     return ops, read_metadata(content)["min_runtime_version"].rstrip(b"\0").decode()
 
 
+@needs_tensorflow
 @pytest.mark.parametrize("name", ["volume", slow("text"), slow("matrix"), slow("group")])
 def test_names_and_versions(tmp_path, name):
     from tensorflow.lite.python.convert import mlir_sparsify
