@@ -1,5 +1,6 @@
 """The networks that `benchmarks.routings` compares. They differ only after the stem."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -24,7 +25,9 @@ HEADS = {
     "dynamic": Head("Dynamic", "dynamic"),
     "self_attention": Head("Self-attention", "self_attention"),
     "em": Head("EM, two passes", EMRouting(2)),
-    "variational_bayes": Head("Variational Bayes, two passes", VariationalBayesRouting(2)),
+    "variational_bayes": Head(
+        "Variational Bayes, two passes", VariationalBayesRouting(2, affine_logits=True)
+    ),
     "inverted_attention": Head("Inverted attention", "inverted_attention"),
     "self_routing": Head("Self-routing", "self_routing"),
     "one_pass": Head("One pass, no routing", DynamicRouting(1), is_control=True),
@@ -45,3 +48,10 @@ def new_model(head: str, shape: Sequence[int], num_classes: int) -> keras.Model:
     units = (hidden.count_params() + last.count_params()) // (pooled.shape[1] + 1 + num_classes)
     x = keras.layers.Dense(units, activation="relu")(pooled)
     return keras.Model(cnn.input, keras.layers.Dense(num_classes, activation="softmax")(x))
+
+
+def weights_in_use(head: str, model: keras.Model) -> int:
+    """Self-routing's scores do not depend on the votes, so its class kernel does not count."""
+    if head == "self_routing":
+        return model.count_params() - math.prod(model.encoder.layers[-1].kernel.shape)
+    return model.count_params()

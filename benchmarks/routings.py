@@ -3,10 +3,10 @@
     python -m benchmarks.routings --data GTSRB --labels GTSRB/Final_Training/Images/*/GT-*.csv \\
         GTSRB/Final_Test/GT-final_test.csv
 
-All runs of one seed have the same stem, batches and optimizer. Training only shifts the images. The
-test images are then also seen from the side and at a slant, as training never showed them.
-Finished runs are kept in --out, so a stopped benchmark goes on, and several processes can share the
-seeds. Leave the machine idle for the last call, which times a step.
+All runs have the same stem and optimizer, and those of one seed the same batches. Training only
+shifts the images. The test images are then also seen from the side and at a slant, as training
+never showed them. Finished runs are kept in --out, so a stopped benchmark goes on: empty that
+folder after you change a head. Leave the machine idle for the last call, which times a step.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from matplotlib.figure import Figure
 
 import keras_capsules as kc
 from benchmarks.measure import Job, Measurement, measure
-from benchmarks.routing_models import BATCH_SIZE, HEADS, new_model
+from benchmarks.routing_models import BATCH_SIZE, HEADS, new_model, weights_in_use
 from keras_capsules._common.types import Array
 from keras_capsules.cli._recipe import Recipe
 
@@ -88,7 +88,7 @@ def run(head: str, data: kc.datasets.Dataset, epochs: int, seed: int, file: Path
     in_int8 = kc.export.TFLiteModel(file).predict(data.x_test).argmax(1)
     return found | {
         "int8": float(np.mean(in_int8 == answers["Test"])),
-        "weights": model.count_params(),
+        "weights": weights_in_use(head, model),
     }
 
 

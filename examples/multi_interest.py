@@ -7,8 +7,10 @@ are the history, the rest are to be found, and every item is ranked.
 """
 
 import argparse
+import csv
 import json
 import re
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +23,13 @@ from sklearn.metrics.pairwise import cosine_similarity
 import keras_capsules as kc
 
 HISTORY, DIM, BATCH_SIZE, MIN_EVENTS = 20, 64, 256, 5
-HEADINGS = ("user", "item|movie", "time")
+HEADINGS = ("(user|customer)[ _]?(id)?", "(item|movie|product)[ _]?(id)?", "time[ _]?(stamp)?|date")
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--data", type=Path, metavar="FILE", help="rows of user, item, rating and time")
 parser.add_argument("--interests", type=int, nargs="+", default=[4, 1], help="one model for each")
 parser.add_argument("--agreement", choices=["cosine", "dot"], default="cosine")
-parser.add_argument("--paper", action="store_true", help="attend to the next item alone")
+parser.add_argument("--paper", action="store_true", help="train with label-aware attention")
 parser.add_argument("--epochs", type=int, default=10)
 parser.add_argument("--validate", action="store_true", help="score the validation users")
 parser.add_argument("--out", type=Path, default=Path("runs/multi_interest"), metavar="DIR")
@@ -42,49 +44,70 @@ out = kc.distribute.output_folder(strategy, arguments.out)
 keras.config.set_dtype_policy(arguments.precision)
 
 
+def seconds(text: str) -> float:
+    is_number = re.fullmatch(r"[\d.]+", text)
+    return float(text) if is_number else datetime.fromisoformat(text).timestamp()
+
+
 def read_events(path: Path) -> Any:
-    """Returns rows of user, item and time. Without headings, the columns are those of u.data."""
+    """Returns users, items and times. Without headings, the columns are those of u.data."""
+    try:
+        lines = path.read_text("utf-8-sig").replace("::", "\t").rstrip().split("\n")
+    except (OSError, UnicodeError) as error:
+        parser.error(f"--data must be a text file in UTF-8: {error}")
+    separator = next((each for each in "\t;," if each in lines[-1]), " ")
     columns, width = [0, 1, 3], 4
-    events: list[list[float]] = []
-    for number, line in enumerate(path.read_text("utf-8-sig").lower().splitlines(), 1):
-        separator = next((each for each in ("::", "\t", ";", ",") if each in line), None)
-        cells = [each.strip('" ') for each in line.rstrip("\t;, ").split(separator)]
-        named = [[at for at, x in enumerate(cells) if re.match(each, x)] for each in HEADINGS]
-        if all(named):
+    events: list[tuple[str, str, float]] = []
+    for number, line in enumerate(lines, 1):
+        row = csv.reader([line.strip()], delimiter=separator, skipinitialspace=True)
+        cells = [each.strip() for each in next(row)]
+        # RecBole writes a type after each heading, as in "user_id:token".
+        names = [each.lower().split(":")[0] for each in cells]
+        named = [[at for at, x in enumerate(names) if re.fullmatch(each, x)] for each in HEADINGS]
+        if all(len(each) == 1 for each in named):
             columns, width = [each[0] for each in named], len(cells)
-        elif any(cells) and (events or sum(each[:1].isdecimal() for each in cells) > 1):
+        elif sum(map(bool, cells)) > (0 if events else 2):
             try:
-                event = [float(cells[at]) for at in columns] if len(cells) == width else [np.nan]
+                user, item, time = [
+                    cells[at] for at in columns if len(cells) >= width and cells[at]
+                ]
+                if any(cells[width:]):
+                    raise ValueError
+                events.append((user, item, seconds(time)))
             except ValueError:
-                event = [np.nan]
-            if not np.isfinite(event).all():
-                wanted = f"{width} columns, with numbers for user, item and time"
-                parser.error(f"line {number} of {path} must have {wanted}. Received: {line!r}")
-            events.append(event)
-        elif any(named) and len(cells) > 2:
-            parser.error(f"line {number} of {path} must have the headings user, item and time")
+                parser.error(
+                    f"line {number} of {path} must have the headings user, item and time, once "
+                    f"each, or {width} cells, whose time is a number or like 2024-12-31. "
+                    f"Received: {line!r}"
+                )
     if not events:
         parser.error(f"{path} has no rows of user, item, rating and time")
-    return np.array(events)
+    return zip(*events, strict=True)
+
+
+def numbered(ids: Any) -> tuple[Any, Any]:
+    """Returns the distinct ids in order, and each id's number. Number 0 is for padding."""
+    distinct = sorted(set(ids), key=lambda each: (len(str(each)), each))
+    numbers = {each: at for at, each in enumerate(distinct, 1)}
+    return np.array(distinct), np.array([numbers[each] for each in ids])
 
 
 def generated_events() -> Any:
     rng = np.random.default_rng(0)
     genres = rng.integers(20, size=(300, 2))[:, np.arange(20) % 2]
     items = 10 * genres + rng.integers(10, size=genres.shape)
-    return np.array([(user, item, time) for (user, time), item in np.ndenumerate(items)])
+    return np.array([(user, item, time) for (user, time), item in np.ndenumerate(items)]).T
 
 
-events = read_events(arguments.data) if arguments.data else generated_events()
-users, items, _ = events[np.lexsort(events.T[[1, 2, 0]])].T
-# Number 0 is for padding.
-item_ids, items = np.unique(items, return_inverse=True)
-items, num_items = items + 1, len(item_ids) + 1
-user_ids, starts = np.unique(users, return_index=True)
-timelines = dict(zip(user_ids, np.split(items, starts[1:]), strict=True))
+users, items, times = read_events(arguments.data) if arguments.data else generated_events()
+(_, users), (item_ids, items) = numbered(users), numbered(items)
+order, num_items = np.lexsort((items, times, users)), len(item_ids) + 1
+timelines = dict(enumerate(np.split(items[order], np.flatnonzero(np.diff(users[order])) + 1), 1))
 timelines = {user: each for user, each in timelines.items() if len(each) >= MIN_EVENTS}
 training = [each for user, each in timelines.items() if user % 10 > 1]
 scored = [each for user, each in timelines.items() if user % 10 == arguments.validate]
+if not (training and scored):
+    parser.error(f"--data needs more users with {MIN_EVENTS} events. Received: {len(timelines)}")
 
 
 def last_items(timelines: list[Any]) -> Any:
@@ -112,10 +135,11 @@ class Retriever(keras.Model):
         return ops.einsum("bkd,id->bki", self.query(interests), self.items.embeddings)
 
 
-def label_aware_loss(next_items: Any, scores: Any) -> Any:
+def next_item_loss(next_items: Any, scores: Any) -> Any:
     """Scores the next item by the interests that fit it best, and against all other items."""
     next_items = ops.cast(ops.reshape(next_items, (-1,)), "int32")
     if arguments.paper:
+        # Label-aware attention: every item is scored by the interests that fit the true one.
         fits = ops.take_along_axis(scores, next_items[:, None, None], 2)
         attended = ops.sum(ops.softmax(ops.stop_gradient(fits), 1) * scores, 1)
     else:
@@ -160,14 +184,14 @@ for interests in arguments.interests:
     with strategy.scope():
         model = Retriever(num_items, interests, arguments.agreement)
         rate = keras.optimizers.schedules.CosineDecay(0.005, arguments.epochs * len(batches))
-        model.compile(keras.optimizers.Adam(rate), label_aware_loss)
+        model.compile(keras.optimizers.Adam(rate), next_item_loss)
     model.fit(batches, epochs=arguments.epochs, shuffle=False, verbose=2)
     model = kc.distribute.local_copy(model)
     model.save_weights(out / f"interests_{interests}.weights.h5")
     # Serving has no label, so an item gets the score of the interest that likes it most.
     scores = model.predict(x_test, verbose=0).max(1)
     results[f"{interests} interest{'s' * (interests > 1)}"] = recalls(scores)
-    print("For the first user, the top five are", item_ids[top_items(scores, 5)[0] - 1].astype(int))
+    print("For the first user, the top five are", item_ids[top_items(scores, 5)[0] - 1])
 
 figure = Figure(figsize=(7, 3), layout="constrained")
 axes = figure.subplots()

@@ -143,13 +143,24 @@ def test_ratings_are_read_by_their_headings(tmp_path, rng):
     np.savetxt(tmp_path / "plain", rows, "%d", "\t")
     header = "Ratings\nTimestamp;Rating;MovieId;UserId"
     np.savetxt(tmp_path / "sheet", np.fliplr(rows), "%d", ";", header=header, comments="")
+    shop = [f'{10**18 + i},"Film, The",c{u:02},2024-01-0{t + 1},{r}' for u, i, r, t in rows]
+    (tmp_path / "shop").write_text("\n".join(["product_id,title,customer_id,date,rating", *shop]))
     results = []
-    for name in ("plain", "sheet"):
+    for name in ("plain", "sheet", "shop"):
         flags = ["--data", tmp_path / name, "--interests", 1, "--epochs", 1, "--out", tmp_path]
         run_python(ROOT / "examples/multi_interest.py", *flags)
         results.append(json.loads((tmp_path / "results.json").read_text())["item-to-item cosine"])
-    assert results[0] == results[1]
+    assert results[0] == results[1] == results[2]
     assert results[0]["recall_at_50"] > 0
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("headings", ["song,listener,rating,when", "user,item,time,timestamp"])
+def test_unknown_or_ambiguous_headings_of_ratings_are_refused(headings, tmp_path):
+    (tmp_path / "ratings.csv").write_text(f"{headings}\n1,2,3,4\n")
+    script = [ROOT / "examples/multi_interest.py", "--data", "ratings.csv"]
+    result = run_python(*script, cwd=tmp_path, status=2)
+    assert "line 1 of ratings.csv must have the headings user, item and time" in result.stderr
 
 
 @pytest.mark.release

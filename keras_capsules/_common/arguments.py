@@ -84,8 +84,8 @@ def positive_number(name: str, value: Any) -> float:
 
 
 def share_below_one(name: str, value: Any) -> float:
-    if number(name, value, 0, 1) == 1:
-        raise invalid(name, "below 1", value)
+    if not (_is_finite_number(value) and 0 <= value < 1):
+        raise invalid(name, "a number from 0 to below 1", value)
     return float(value)
 
 

@@ -101,7 +101,8 @@ class EarlierRun:
                 asked not in (defaults.get(name), value)
                 and TASK_MODELS.get(task, HEADS).get(asked) != value
             ) or (value is None and asked is not None):
-                allowed = f"left out with --from, since that run has {value}"
+                why = "was trained without it" if value is None else f"has {value}"
+                allowed = f"left out with --from, since that run {why}"
                 raise invalid(f"--{name.replace('_', '-')}", allowed, asked)
             setattr(arguments, name, value)
         if given.validation_split is None and (results["validation_split"] or not given.patience):

@@ -22,9 +22,12 @@ QUICK, PHOTOS = "quick", "photos"
 FEW_PHOTOS = 5000
 
 # A third pass makes these two learn far more slowly.
-_TWO_PASSES = {
-    name: {"class_name": f"keras_capsules>{class_name}", "config": {"iterations": 2}}
-    for name, class_name in [("em", "EMRouting"), ("variational_bayes", "VariationalBayesRouting")]
+_ROUTING_CONFIGS = {
+    "em": {"class_name": "keras_capsules>EMRouting", "config": {"iterations": 2}},
+    "variational_bayes": {
+        "class_name": "keras_capsules>VariationalBayesRouting",
+        "config": {"iterations": 2, "affine_logits": True},
+    },
 }
 _WARMUP_SHARE = 0.1
 # Fewer validation images would choose an epoch by chance, and more are better spent on training.
@@ -64,7 +67,7 @@ class Recipe:
     def with_routing(self, name: str | None) -> Self:
         if name is None:
             return self
-        routing = _TWO_PASSES.get(name, name)
+        routing = _ROUTING_CONFIGS.get(name, name)
         return replace(self, model_options={**self.model_options, "routing": routing})
 
     def epochs(self, num_images: int) -> int:
@@ -115,7 +118,7 @@ _OTHER_FAMILIES = {
     "matrix_capsnet": Recipe(
         1e-2,
         {
-            "routing": _TWO_PASSES["em"],
+            "routing": _ROUTING_CONFIGS["em"],
             "primary_capsules": 8,
             "conv_capsules": (8, 8),
             "stem_padding": "same",

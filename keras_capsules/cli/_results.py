@@ -102,9 +102,11 @@ def write_results(
     for each in held_warnings:
         warnings.warn(each.message, stacklevel=1)
     if not held_warnings and results["tflite_agreement"] < _POOR_AGREEMENT:
+        closer = "int16x8" if exported.quantization == "int8" else "float16"
         warnings.warn(
-            "The int8 file has poor agreement with the Keras model over the whole test split. "
-            "For a closer one, use `keras-capsules export --quantization int16x8`.",
+            f"The {exported.quantization} file has poor agreement with the Keras model over the "
+            "whole test split. For a closer one, use "
+            f"`keras-capsules export --quantization {closer}`.",
             export.ExportWarning,
             stacklevel=1,
         )

@@ -2,6 +2,7 @@
 
 from keras import ops
 
+from keras_capsules._common.arguments import invalid
 from keras_capsules._common.saving import saveable
 from keras_capsules._common.types import Shape
 from keras_capsules.routing._routing import Routing, RoutingResult
@@ -41,6 +42,9 @@ class SelfRouting(Routing):
 
     def build(self, votes_shape: Shape, children_shape: Shape) -> None:  # type: ignore[override]
         (_, types, child_dim), parents = children_shape, votes_shape[2]
+        if parents == 1:
+            reason = "Its activations sum to 1, so a lone capsule would always be active."
+            raise invalid("num_capsules", "at least 2 for self-routing", parents, reason)
         if child_dim is None:
             raise ValueError(
                 "Self-routing reads each child's whole patch, so all patches must have one size. "

@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
+import keras
 from keras import ops
 
-from keras_capsules._common.arguments import positive_int
+from keras_capsules._common.arguments import boolean, positive_int
 from keras_capsules._common.normalization import BatchNormalization
 from keras_capsules._common.saving import constructor_config, saveable
 from keras_capsules._common.types import Config, Shape, Tensor
@@ -15,6 +16,8 @@ from keras_capsules.routing._votes.base import Votes
 
 # `fit_gaussians` needs a floor. The prior does its job here, so it is taken off again.
 _FLOOR = 1e-3
+# Where one parent in ten is active, a normalised logit reaches 3. Twice that clears a margin loss.
+_FIRST_LOGIT_SCALE = 2.0
 
 
 @saveable
@@ -36,6 +39,9 @@ class VariationalBayesRouting(Routing):
 
     Args:
         iterations: The number of passes. With one, all couplings are equal.
+        affine_logits: Give each normalised logit a learned scale and offset, and subtract
+            ln(parents). Use this for class capsules. Without it, as in the paper, every
+            parent's activation averages about a half, however rare its class.
 
     Example:
         >>> kc.layers.MatrixCapsuleLayer(10, routing="variational_bayes").routing.iterations
@@ -49,15 +55,21 @@ class VariationalBayesRouting(Routing):
     separate_activations = True
     needs_high_precision = True
 
-    def __init__(self, iterations: int = 3, **kwargs: Any) -> None:
+    def __init__(self, iterations: int = 3, *, affine_logits: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.iterations = positive_int("iterations", iterations)
+        self.affine_logits = boolean("affine_logits", affine_logits)
 
     def build(self, votes_shape: Shape) -> None:
         dtype = at_least_float32(self.variable_dtype)
-        options = {"center": False, "scale": False, "dtype": dtype, "trainable": self.trainable}
-        self.pose_normalization = BatchNormalization(momentum=0.9, epsilon=1e-5, **options)
-        self.logit_normalization = BatchNormalization(momentum=0.9, epsilon=1e-5, **options)
+        options = {"momentum": 0.9, "epsilon": 1e-5, "dtype": dtype, "trainable": self.trainable}
+        self.pose_normalization = BatchNormalization(center=False, scale=False, **options)
+        self.logit_normalization = BatchNormalization(
+            center=self.affine_logits,
+            scale=self.affine_logits,
+            gamma_initializer=keras.initializers.Constant(_FIRST_LOGIT_SCALE),
+            **options,
+        )
         for each in (self.pose_normalization, self.logit_normalization):
             each.build((None, None, votes_shape[2]))
 
@@ -86,6 +98,9 @@ class VariationalBayesRouting(Routing):
         evidence = ops.exp(log_share) * (0.5 * correction - entropy)
         poses = _normalized(self.pose_normalization, mean, training, mask)
         evidence = _normalized(self.logit_normalization, evidence[..., None], training, mask)
+        if self.affine_logits:
+            # This is no weight, so weight decay leaves it alone.
+            evidence = evidence - math.log(votes.num_parents)
         return RoutingResult(votes.add_bias(poses), ops.sigmoid(evidence[..., 0]), couplings)
 
     def get_config(self) -> Config:

@@ -89,6 +89,7 @@ def test_mixtures_of_gaussians_get_two_passes(model):
     for name in ("em", "variational_bayes"):
         layer = kc.CapsuleLayer(2, 4, routing=recipe.with_routing(name).model_options["routing"])
         assert (type(layer.routing), layer.routing.iterations) == (_BY_NAME[name], 2)
+    assert layer.routing.affine_logits
     assert recipe.with_routing("dynamic").model_options["routing"] == "dynamic"
 
 

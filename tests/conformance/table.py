@@ -225,6 +225,7 @@ TUNED_EM = EMRouting(
 
 LATER_ROUTINGS = {
     "variational_bayes": VariationalBayesRouting(2),
+    "affine_bayes": VariationalBayesRouting(2, affine_logits=True),
     "inverted_attention": InvertedAttentionRouting(3),
     "self_routing": SelfRouting(),
     "damped_em": EMRouting(damping=0.3, prior_mass=0.5, prior_variance=0.2),

@@ -44,6 +44,11 @@ def test_a_new_layer_activates_all_parents_alike(rng):
     assert_close(result.activations, np.full((2, 5), 0.2))
 
 
+def test_a_lone_parent_is_refused():
+    with pytest.raises(ValueError, match="`num_capsules` must be at least 2 for self-routing"):
+        kc.models.compact_capsnet((8, 8, 1), 1, routing="self_routing")
+
+
 def test_a_sample_without_active_children_stays_finite(rng):
     layer = kc.CapsuleLayer(3, 4, routing="self_routing")
     x = joined(np.zeros((1, 5, 4), "float32"), random_capsules(rng, (1, 5, 4)))

@@ -76,6 +76,19 @@ def test_training_normalises_each_type_of_parent(rng):
         assert_close([each.mean((0, 2)), each.std((0, 2))], [np.zeros(3), np.ones(3)], atol=0.02)
 
 
+def test_affine_logits_start_rare_and_learn(rng):
+    routing = VariationalBayesRouting(2, affine_logits=True)
+    layer = kc.layers.MatrixCapsuleLayer(3, routing=routing)
+    x = random_matrices(rng, (32, 5), 10)
+    layer(x)
+    normalization = layer.routing.logit_normalization
+    normalization.beta.assign(np.arange(3.0))
+    logits = special.logit(to_numpy(layer(x, training=True)["activation"]))
+    assert_close(logits.mean(0), np.arange(3.0) - np.log(3), atol=0.01)
+    assert_close(logits.std(0), np.full(3, 2.0), atol=0.04)
+    assert len(normalization.trainable_weights) == 2
+
+
 def test_statistics_are_saved_and_go_on_learning(rng, tmp_path):
     model = keras.Sequential(
         [keras.Input((6, 4)), kc.CapsuleLayer(3, 4, routing="variational_bayes")]
