@@ -111,15 +111,17 @@ def draw_poses(model: Any, figure: Any) -> None:
             axes.set_axis_off()
 
 
-figure = Figure(figsize=(10, 6), layout="constrained")
-grid = figure.add_gridspec(2)
-above, below = map(figure.add_subfigure, [grid[0], grid[1]])
-curves = below.subplots()
+names = arguments.models or (["capsules"] if arguments.quick else MODELS)
+# Only capsules have poses to draw above the curves.
+num_panels = 1 + ("capsules" in names)
+figure = Figure(figsize=(10, 3 * num_panels), layout="constrained")
+panels = figure.subfigures(num_panels, squeeze=False)[:, 0]
+curves = panels[-1].subplots()
 random_angles = rng.uniform(0, 360, len(x_test))
 x_turned = turned(x_test, random_angles)
 results: dict[str, Any] = {}
 
-for name in arguments.models or (["capsules"] if arguments.quick else MODELS):
+for name in names:
     start = time.perf_counter()
     model = trained(name)
     results[name] = found = {"train_seconds": round(time.perf_counter() - start, 1)}
@@ -133,7 +135,7 @@ for name in arguments.models or (["capsules"] if arguments.quick else MODELS):
         continue
 
     found["pose_error"] = pose_error(model.encode(x_test), model.encode(x_turned))
-    draw_poses(model, above)
+    draw_poses(model, panels[0])
     # The encoder gives poses as well as scores. Expect a warning, since the exporter also compares
     # the poses of absent classes, which are mostly noise.
     report = kc.export.to_tflite(
