@@ -28,6 +28,7 @@ ROUTINGS = (
     "variational_bayes",
     "inverted_attention",
     "self_routing",
+    "uniform",
 )
 RECIPES = ("quick", "accurate", "photos")
 TASKS = ("classification", "anomaly", "segment", "signal", "cluster")

@@ -1,9 +1,11 @@
 """Compiling, waiting for and weighing a layer's step, on either Keras backend."""
 
 import inspect
+import re
 import resource
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -102,5 +104,8 @@ def _loss(outputs: Any) -> Any:
 
 
 def _process_peak_mb() -> float:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    # On Linux, `ru_maxrss` starts at the peak of the parent process, which would hide a lower one.
+    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kibibytes) / 1024

@@ -143,7 +143,7 @@ def main() -> None:
     if not arguments.no_table:
         side, _, channels = data.input_shape
         job = Job(batch=BATCH_SIZE, side=side, child_dim=channels, parents=data.num_classes)
-        steps = {head: measure(replace(job, layer=f"head:{head}")) for head in runs}
+        steps = {head: measure(replace(job, layer=f"head:{head}", seconds=6)) for head in runs}
         print_table(runs, steps)
         plot(runs, steps, folder / "routings.png")
 

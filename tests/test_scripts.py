@@ -327,6 +327,14 @@ def test_benchmark_times_both_passes_of_a_peer(tmp_path):
     assert found.step_ms >= 120
 
 
+@pytest.mark.release
+@only_on("tensorflow")
+def test_benchmarks_do_not_inherit_the_peak_memory_of_their_caller():
+    ballast = np.ones(2**31, "uint8")
+    found = measure(Job("einsum", seconds=0.01))
+    assert 100 < found.peak_mb < ballast.nbytes / 2**20
+
+
 def test_benchmark_table_gives_medians_and_ratios_to_the_first_row(monkeypatch, capsys):
     steps = {"ours": iter([10, 90, 20]), "tiled": iter([70, 50, 1])}
     monkeypatch.setattr(

@@ -21,8 +21,9 @@ from keras_capsules.optimizers import ConvMuon
 QUICK, PHOTOS = "quick", "photos"
 FEW_PHOTOS = 5000
 
-# A third pass makes these two learn far more slowly.
 _ROUTING_CONFIGS = {
+    "uniform": {"class_name": "keras_capsules>DynamicRouting", "config": {"iterations": 1}},
+    # A third pass makes these two learn far more slowly.
     "em": {"class_name": "keras_capsules>EMRouting", "config": {"iterations": 2}},
     "variational_bayes": {
         "class_name": "keras_capsules>VariationalBayesRouting",

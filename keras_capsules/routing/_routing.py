@@ -41,7 +41,7 @@ class Routing(keras.layers.Layer):
         separate_activations: Whether the algorithm reads `votes.activations` and keeps
             activations apart from poses, or lets lengths stand for them. A layer of the
             other kind of capsules converts on the way in and out.
-        needs_high_precision: Whether it computes variances, which rounding can ruin. Export
+        needs_high_precision: Whether rounding can ruin what it computes, such as variances. Export
             then refuses an integer file that agrees poorly with Keras.
 
     Example:

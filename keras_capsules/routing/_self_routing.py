@@ -39,6 +39,8 @@ class SelfRouting(Routing):
     """
 
     separate_activations = True
+    # Many classes share a sum of 1, so their scores are small and close together.
+    needs_high_precision = True
 
     def build(self, votes_shape: Shape, children_shape: Shape) -> None:  # type: ignore[override]
         (_, types, child_dim), parents = children_shape, votes_shape[2]

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import keras
 from keras import ops
 
 from keras_capsules._common.arguments import boolean, positive_int
@@ -16,8 +15,6 @@ from keras_capsules.routing._votes.base import Votes
 
 # `fit_gaussians` needs a floor. The prior does its job here, so it is taken off again.
 _FLOOR = 1e-3
-# Where one parent in ten is active, a normalised logit reaches 3. Twice that clears a margin loss.
-_FIRST_LOGIT_SCALE = 2.0
 
 
 @saveable
@@ -65,10 +62,7 @@ class VariationalBayesRouting(Routing):
         options = {"momentum": 0.9, "epsilon": 1e-5, "dtype": dtype, "trainable": self.trainable}
         self.pose_normalization = BatchNormalization(center=False, scale=False, **options)
         self.logit_normalization = BatchNormalization(
-            center=self.affine_logits,
-            scale=self.affine_logits,
-            gamma_initializer=keras.initializers.Constant(_FIRST_LOGIT_SCALE),
-            **options,
+            center=self.affine_logits, scale=self.affine_logits, **options
         )
         for each in (self.pose_normalization, self.logit_normalization):
             each.build((None, None, votes_shape[2]))

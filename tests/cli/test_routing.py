@@ -19,7 +19,7 @@ def routings_in(run):
 
 
 def test_every_named_routing_is_offered():
-    assert set(offered.ROUTINGS) == set(_BY_NAME)
+    assert set(offered.ROUTINGS) == {*_BY_NAME, "uniform"}
 
 
 @pytest.mark.parametrize(
@@ -91,6 +91,12 @@ def test_mixtures_of_gaussians_get_two_passes(model):
         assert (type(layer.routing), layer.routing.iterations) == (_BY_NAME[name], 2)
     assert layer.routing.affine_logits
     assert recipe.with_routing("dynamic").model_options["routing"] == "dynamic"
+
+
+def test_uniform_routing_is_one_pass(tmp_path):
+    assert train("--routing", "uniform", "--epochs", 8, "--out", tmp_path / "run") == 0
+    (routing,) = routings_in(tmp_path / "run")
+    assert (type(routing), routing.iterations) == (kc.routing.DynamicRouting, 1)
 
 
 def test_the_recipes_abbreviation_still_works():

@@ -82,6 +82,7 @@ def test_affine_logits_start_rare_and_learn(rng):
     x = random_matrices(rng, (32, 5), 10)
     layer(x)
     normalization = layer.routing.logit_normalization
+    normalization.gamma.assign(np.full(3, 2.0))
     normalization.beta.assign(np.arange(3.0))
     logits = special.logit(to_numpy(layer(x, training=True)["activation"]))
     assert_close(logits.mean(0), np.arange(3.0) - np.log(3), atol=0.01)
