@@ -52,6 +52,5 @@ def new_model(head: str, shape: Sequence[int], num_classes: int) -> keras.Model:
 
 def weights_in_use(head: str, model: keras.Model) -> int:
     """Self-routing's scores do not depend on the votes, so its class kernel does not count."""
-    if head == "self_routing":
-        return model.count_params() - math.prod(model.encoder.layers[-1].kernel.shape)
-    return model.count_params()
+    unused = math.prod(model.encoder.layers[-1].kernel.shape) if head == "self_routing" else 0
+    return int(model.count_params() - unused)
