@@ -1,13 +1,15 @@
-"""Trains a paper's network at its full size, which needs an accelerator. Any backend will do.
+"""Trains a paper's network at its full size, mostly for an accelerator. Any backend will do.
 
     KERAS_BACKEND=jax python -m benchmarks.paper_sizes matrix --data mnist --epochs 10
 
-Prints the scores on the test split, which is used once, at the end.
+Prints the scores on the test split, which is used once, at the end. Tune with --validate.
 """
 
 import argparse
 import itertools
+import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -20,13 +22,18 @@ _Scores = dict[str, float]
 
 
 def matrix(data: kc.datasets.Dataset, epochs: int) -> _Scores:
-    """Has the options and the learning rate that the example gives three passes."""
+    """Has two passes, which learn faster than the paper's three. A CPU can train this one."""
     model = kc.models.matrix_capsnet(
-        data.input_shape, data.num_classes, primary_bias=True, normalize_input=True
+        data.input_shape,
+        data.num_classes,
+        routing=kc.routing.EMRouting(2, variance_floor=1e-4),
+        primary_bias=True,
+        normalize_input=True,
     )
-    batches = data.batches(batch_size=_BATCH_SIZE, drop_remainder=True)
-    rate = _cosine(0.005, epochs * len(batches))
-    model.compile(keras.optimizers.Adam(rate, global_clipnorm=1.0), metrics=["accuracy"])
+    batches = data.batches(batch_size=_BATCH_SIZE // 2, augment="pixel_shift", drop_remainder=True)
+    rate = _cosine(0.01, epochs * len(batches))
+    optimizer = keras.optimizers.Adam(rate, beta_2=0.95, global_clipnorm=1.0)
+    model.compile(optimizer, kc.losses.SpreadLoss(0.5), metrics=["accuracy"])
     model.fit(batches, epochs=epochs, shuffle=False, verbose=2)
     return _accuracy(model, data)
 
@@ -92,10 +99,16 @@ def main() -> None:
     parser.add_argument("network", choices=list(networks))
     parser.add_argument("--data", required=True, metavar="NAME_OR_PATH")
     parser.add_argument("--epochs", type=int, required=True)
+    parser.add_argument("--validate", action="store_true", help="score held-out training images")
     arguments = parser.parse_args()
 
     keras.utils.set_random_seed(0)
-    scores = networks[arguments.network](kc.datasets.load(arguments.data), arguments.epochs)
+    data = kc.datasets.load(arguments.data, validation_split=0.1 * arguments.validate)
+    if arguments.validate:
+        data = replace(data, x_test=data.x_val, y_test=data.y_val)
+    start = time.perf_counter()
+    scores = networks[arguments.network](data, arguments.epochs)
+    print(f"Training and scoring took {time.perf_counter() - start:.0f} s")
     for name, score in scores.items():
         print(f"{name}: {score:.2%}")
 
