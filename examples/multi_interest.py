@@ -59,7 +59,7 @@ def read_events(path: Path) -> Any:
     columns, width = [0, 1, 3], 4
     events: list[tuple[str, str, float]] = []
     for number, line in enumerate(lines, 1):
-        row = csv.reader([line.strip()], delimiter=separator, skipinitialspace=True)
+        row = csv.reader([line.strip(" ")], delimiter=separator, skipinitialspace=True)
         cells = [each.strip() for each in next(row)]
         # RecBole writes a type after each heading, as in "user_id:token".
         names = [each.lower().split(":")[0] for each in cells]

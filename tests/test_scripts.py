@@ -145,12 +145,15 @@ def test_ratings_are_read_by_their_headings(tmp_path, rng):
     np.savetxt(tmp_path / "sheet", np.fliplr(rows), "%d", ";", header=header, comments="")
     shop = [f'{10**18 + i},"Film, The",c{u:02},2024-01-0{t + 1},{r}' for u, i, r, t in rows]
     (tmp_path / "shop").write_text("\n".join(["product_id,title,customer_id,date,rating", *shop]))
+    # pandas writes its index first, under an empty heading.
+    header, indexed = "\tuser\titem\trating\ttime", np.column_stack([range(len(rows)), rows])
+    np.savetxt(tmp_path / "frame", indexed, "%d", "\t", header=header, comments="")
     results = []
-    for name in ("plain", "sheet", "shop"):
+    for name in ("plain", "sheet", "shop", "frame"):
         flags = ["--data", tmp_path / name, "--interests", 1, "--epochs", 1, "--out", tmp_path]
         run_python(ROOT / "examples/multi_interest.py", *flags)
         results.append(json.loads((tmp_path / "results.json").read_text())["item-to-item cosine"])
-    assert results[0] == results[1] == results[2]
+    assert results[0] == results[1] == results[2] == results[3]
     assert results[0]["recall_at_50"] > 0
 
 
