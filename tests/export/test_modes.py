@@ -5,6 +5,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 import keras_capsules as kc
 from keras_capsules.export import TFLiteModel, to_tflite
+from tests.export.classifiers import BUILDERS, classifier
 from tests.support import WORST_INT8_ERROR, assert_close, assert_close_in_int8, random_capsules
 
 # The largest error allowed, and the largest size as a share of the float32 weights.
@@ -74,6 +75,35 @@ def test_layer_options_in_integer_files(rng, tmp_path, quantization, options):
     )
     assert report.mean_error < 0.01
     assert report.agreement is None
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("quantization", ["float16", "dynamic_range"])
+@pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.filterwarnings("ignore::keras_capsules.export.ExportWarning")
+def test_every_classifier_with_only_its_weights_quantized(tmp_path, name, quantization):
+    model, x = classifier(name)
+    # Untrained scores are nearly tied, so export's own verdict says little.
+    options = {"quantization": quantization, "verification_data": x, "min_agreement": 0}
+    report = to_tflite(model, tmp_path / "model.tflite", **options)
+    found, expected = TFLiteModel(report.path).predict(x), model.predict(x, verbose=0)
+    between_samples = np.abs(expected - expected[::-1]).mean()
+    assert np.abs(found - expected).mean() < 0.3 * between_samples
+
+
+@pytest.mark.parametrize("quantization", ["dynamic_range", "int8", "int16x8"])
+def test_filters_that_all_get_the_same_scale(rng, tmp_path, quantization):
+    # The converter quantizes only kernels of 1,024 weights or more.
+    layers = [keras.layers.Conv2D(128, 3), keras.layers.DepthwiseConv2D(3), keras.layers.Dense(16)]
+    model = keras.Sequential([keras.Input((5, 5, 2)), *layers])
+    for layer in layers:
+        layer.kernel.assign(rng.choice([-0.2, 0.2], layer.kernel.shape))
+    x = rng.random((32, 5, 5, 2))
+    report = to_tflite(
+        model, tmp_path / "m.tflite", quantization=quantization, calibration_data=x, min_agreement=0
+    )
+    assert "int8" in tensor_dtypes(report.path)
+    assert_close(TFLiteModel(report.path).predict(x), model(x), atol=0.1)
 
 
 @pytest.mark.release

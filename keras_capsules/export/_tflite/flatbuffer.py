@@ -182,7 +182,9 @@ class _Writer:
         stored = None
         if (quantization := value.quantization) is not None:
             scale = np.atleast_1d(quantization.scale).astype("float32")
-            scale = scale[:1] if (scale == scale[0]).all() else scale
+            # The converter's weights have a zero point for each channel, and keep their form.
+            if np.ndim(quantization.zero_point) == 0 and (scale == scale[0]).all():
+                scale = scale[:1]
             stored = _new(
                 "QuantizationParameters",
                 scale=scale,
