@@ -43,7 +43,7 @@ runs = {}
 
 for iterations, (picture, votes, scores) in zip(arguments.iterations, rows, strict=True):
     keras.utils.set_random_seed(arguments.seed)
-    # With no sizes given, this is the paper's network, which takes an hour on two cores.
+    # With no sizes given, this is the paper's network, which is far slower on a CPU.
     with strategy.scope():
         model = kc.models.matrix_capsnet(
             data.input_shape,
