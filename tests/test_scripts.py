@@ -127,6 +127,25 @@ def test_photo_baselines(task, expected, tmp_path, rng):
     )
 
 
+@pytest.mark.release
+@needs_tensorflow
+@pytest.mark.filterwarnings("ignore::keras_capsules.export.ExportWarning")
+def test_retinas_benchmark(tmp_path, rng):
+    for split, number in itertools.product(["training", "test"], range(4)):
+        pictures = {"images": rng.integers(256, size=(16, 16, 3), dtype="uint8")}
+        for observer, rows in {"1st_manual": 4, "2nd_manual": 12}.items():
+            pictures[observer] = np.tile(np.uint8(255) * (np.arange(16) < rows)[:, None], 16)
+        for kind, pixels in pictures.items():
+            (tmp_path / "data" / split / kind).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(tmp_path / "data" / split / kind / f"{number}.png")
+    data = ["--data", tmp_path / "data"]
+    flags = ["--task", "segment", "--masks", "1st_manual", "--model", "compact_cnn", "--epochs", 1]
+    assert train(*data, *flags, "--out", tmp_path / "run") == 0
+    output = run_python("-m", "benchmarks.retinas", tmp_path / "run", *data).stdout
+    assert "second observer: 0.500" in output
+    assert re.search(r"100 times the pixels: [1-9][\d,]{2,} MB", output)
+
+
 def test_pose_errors_are_measured_against_a_clockwise_turn():
     image = np.zeros((1, 5, 5, 1))
     image[0, 2, 4] = 1
