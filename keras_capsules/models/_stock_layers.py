@@ -3,8 +3,8 @@
 A replica can get none of a short last batch. With oneDNN, Keras's convolutions then give the wrong
 shape or fail, and the gradient of its max pooling ends the process.
 
-The 3D layers also avoid TensorFlow's "same" padding, with which oneDNN has no fast gradient of
-the kernel on AVX2.
+The convolutions also avoid TensorFlow's "same" padding where oneDNN's gradient of the kernel is
+slow or wrong with it.
 """
 
 import keras
@@ -15,7 +15,7 @@ from keras_capsules._common.forms import current_form
 from keras_capsules._common.normalization import BatchNormalization
 from keras_capsules._common.saving import saveable
 from keras_capsules._common.types import Tensor
-from keras_capsules.layers._common.window import Window
+from keras_capsules.layers._common.window import Window, is_too_narrow_for_onednn
 
 
 class _TakesEmptyBatch(keras.layers.Layer):
@@ -30,23 +30,27 @@ class _TakesEmptyBatch(keras.layers.Layer):
         return super().call(ops.concatenate([inputs, filler]))[:count]
 
 
+class _PadsItsInput(keras.layers.Layer):
+    def convolution_op(self, inputs: Tensor, kernel: Tensor) -> Tensor:
+        if not _must_avoid_same_padding(self, inputs):
+            return super().convolution_op(inputs, kernel)
+        window = Window(self.kernel_size, self.strides, self.padding, self.dilation_rate)
+        return window.convolve(inputs, kernel)
+
+
 @saveable
 class Conv1D(_TakesEmptyBatch, keras.layers.Conv1D):
     pass
 
 
 @saveable
-class Conv2D(_TakesEmptyBatch, keras.layers.Conv2D):
+class Conv2D(_TakesEmptyBatch, _PadsItsInput, keras.layers.Conv2D):
     pass
 
 
 @saveable
-class Conv3D(_TakesEmptyBatch, keras.layers.Conv3D):
-    def convolution_op(self, inputs: Tensor, kernel: Tensor) -> Tensor:
-        if not _pads_slowly(self):
-            return super().convolution_op(inputs, kernel)
-        window = Window(self.kernel_size, self.strides, self.padding, self.dilation_rate)
-        return window.convolve(inputs, kernel)
+class Conv3D(_TakesEmptyBatch, _PadsItsInput, keras.layers.Conv3D):
+    pass
 
 
 @saveable
@@ -58,7 +62,7 @@ class _CropsValidOutput(keras.layers.Conv3DTranspose):
     """Gives the output of "same" padding as the middle of the "valid" one."""
 
     def call(self, inputs: Tensor) -> Tensor:
-        if not _pads_slowly(self):
+        if not _must_avoid_same_padding(self, inputs):
             return super().call(inputs)
         # The crop's gradient is a `Pad`, which TensorFlow would try to fuse into the convolution's
         # gradient, and log an error. Negating the kernel and then the output keeps the two apart.
@@ -87,9 +91,11 @@ class MaxPooling2D(_TakesEmptyBatch, keras.layers.MaxPooling2D):
     pass
 
 
-def _pads_slowly(layer: keras.layers.Layer) -> bool:
-    is_padded = layer.padding == "same" and layer.kernel_size[0] > 1
-    return is_padded and layer.data_format == "channels_last" and current_form().is_unfused
+def _must_avoid_same_padding(layer: keras.layers.Layer, inputs: Tensor) -> bool:
+    if layer.padding != "same" or layer.data_format != "channels_last":
+        return False
+    pads_depth = layer.rank == 3 and layer.kernel_size[0] > 1 and current_form().is_unfused
+    return pads_depth or is_too_narrow_for_onednn(inputs, layer.strides)
 
 
 def input_policy() -> str | None:

@@ -35,8 +35,10 @@ def test_the_whole_step_compiles_in_bfloat16(name):
     x, y = data(name, 6)
     batch = tf.nest.map_structure(tf.constant, (x,) if y is None else (x, y))
     step = tf.function(model.train_step, jit_compile=True)
+    # Without XLA, the accelerator's form would meet oneDNN's faults, which the CPU's form avoids.
+    expected = tf.function(plain.train_step)(batch)
     with forms.use_form(device="accelerator"):
-        expected, logs = tf.function(plain.train_step)(batch), step(batch)
+        logs = step(batch)
         hlo = step.experimental_get_compiler_ir(batch)("hlo")
     assert ("bf16[" in hlo) != (name in WHOLLY_IN_FLOAT32)
     assert not re.findall(r"f64\[.*|\[[\d,]*(?:<=|\?).*", hlo)

@@ -57,3 +57,35 @@ def test_no_plain_pad_feeds_a_3d_convolution(name):
     sources = [each.inputs[0].op.type for each in graph.get_operations() if each.type == "Conv3D"]
     assert len(sources) == 1
     assert sources != ["Pad"]
+
+
+@pytest.mark.parametrize(
+    ("new_layer", "shape"),
+    [
+        (lambda: stock.Conv2D(8, 3, 2, "same"), (6, 4, 1, 8)),
+        (lambda: stock.Conv2D(8, 3, 3, "same"), (6, 4, 2, 8)),
+        (lambda: stock.Conv3D(8, (1, 3, 3), 2, "same"), (6, 3, 3, 1, 8)),
+        (lambda: kc.layers.PrimaryCapsule2D(2, 4, 3, strides=2, padding="same"), (6, 4, 1, 8)),
+    ],
+)
+@pytest.mark.parametrize("is_width_known", [True, False])
+def test_bfloat16_gradient_of_an_input_narrower_than_the_stride(
+    rng, new_layer, shape, is_width_known
+):
+    """On AVX-512, oneDNN's "same" padding would leave part of it uninitialised."""
+    x = rng.normal(size=shape).astype("float32")
+    full = randomize(new_layer(), shape, rng)
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    mixed = randomize(new_layer(), shape, rng)
+    mixed.set_weights(full.get_weights())
+    spec = tf.TensorSpec(shape if is_width_known else (*shape[:-2], None, shape[-1]))
+
+    def gradient(layer):
+        return tf.function(lambda x: tf.gradients(layer(x), layer.weights[0].value)[0], [spec])
+
+    expected, found = gradient(full), gradient(mixed)
+    assert tf.norm(found(x) - expected(x)) < 0.03 * tf.norm(expected(x))
+    # Fresh memory often holds zeros, and other processors lack the fault.
+    operations = found.get_concrete_function().graph.get_operations()
+    paddings = {each.get_attr("padding") for each in operations if "BackpropFilter" in each.type}
+    assert paddings == {b"VALID"}

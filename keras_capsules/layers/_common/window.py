@@ -128,9 +128,10 @@ class Window:
         if self.rank == 3 and current_form().is_exported:
             # TFLite's 3D convolution has no integer kernel, and cannot be dilated.
             return self._convolve_in_2d(inputs, kernel)
-        # TensorFlow's own 3D "same" padding has two faults. With oneDNN on AVX2, the kernel's
-        # gradient is up to 100 times slower. Without, a window below its stride is misplaced.
-        pads_here = self.rank != 2
+        # TensorFlow's own 3D "same" padding has three faults. With oneDNN, the kernel's gradient
+        # is up to 100 times slower on AVX2, and can be wrong in bfloat16 on AVX-512. Without, a
+        # window below its stride is misplaced.
+        pads_here = self.rank != 2 or is_too_narrow_for_onednn(inputs, self.strides)
         return ops.conv(
             self._padded(inputs) if pads_here else inputs,
             kernel,
@@ -191,6 +192,16 @@ class Window:
             margin = margin - (size - 1) % self.strides[axis]
             margin = max(margin, 0) if isinstance(margin, int) else ops.maximum(margin, 0)
         return margin // 2, margin - margin // 2
+
+
+def is_too_narrow_for_onednn(inputs: Tensor, strides: Sequence[int]) -> bool:
+    """True if oneDNN's "same" padding may leave uninitialised memory in the kernel's gradient.
+
+    It does so on AVX-512 for a bfloat16 input that is narrower than the stride, which one of
+    unknown width may turn out to be.
+    """
+    is_narrow = (inputs.shape[-2] or 1) < strides[-1]
+    return current_form().is_unfused and is_narrow and inputs.dtype == "bfloat16"
 
 
 @functools.lru_cache(64)
