@@ -86,15 +86,18 @@ def test_a_seed_repeats_a_run_and_no_run_is_overwritten_unasked(folder, capsys):
     assert_close(weights(2), weights(1), atol=1e-3)
 
 
+# The classes of `folder` are each other's half turns, which these models cannot tell apart.
+BLIND_TO_TURNS = {"group_capsnet": ("int8", "int16x8"), "steerable_capsnet": ("int8",)}
+
+
 @pytest.mark.release
-@pytest.mark.parametrize("name", sorted(_recipe.RECIPES["quick"].keys() - {"steerable_capsnet"}))
+@pytest.mark.parametrize("name", sorted(_recipe.RECIPES["quick"].keys() - BLIND_TO_TURNS.keys()))
 def test_every_offered_model_trains(folder, name, monkeypatch):
     # DeepCaps needs more steps for its batch statistics to settle, and is slow at full width.
     narrow = _recipe.Recipe(1e-3, {"filters": 16, "cell_capsules": 4}, decoder=True)
     monkeypatch.setitem(_recipe.RECIPES["quick"], "deepcaps", narrow)
     epochs = 40 if name == "deepcaps" else 8
-    flags = ["--model", name, "--epochs", epochs, *["--image-size", 18] * (name == "group_capsnet")]
-    assert train("--data", folder, *flags, "--out", "out") == 0
+    assert train("--data", folder, "--model", name, "--epochs", epochs, "--out", "out") == 0
     results = json.loads((folder.parent / "out" / "results.json").read_text())
     assert (results["model"], results["data"], results["tflite_accuracy"]) == (name, "halves", 1)
     assert len(results["history"]["loss"]) == epochs
@@ -105,23 +108,23 @@ def test_every_offered_model_has_a_recipe():
 
 
 @pytest.mark.release
-def test_steerable_capsules_know_shapes_at_turns_that_training_lacked(tmp_path, rng):
-    """The other models' classes are each other's half turns, which these cannot tell apart."""
-    labels, images = np.arange(128) % 2, rng.integers(0, 50, (128, 17, 17, 3), "uint8")
+@pytest.mark.parametrize("name", BLIND_TO_TURNS)
+def test_equivariant_capsules_know_shapes_at_turns_that_training_lacked(name, tmp_path, rng):
+    side = 18 if name == "group_capsnet" else 17
+    labels, images = np.arange(128) % 2, rng.integers(0, 50, (128, side, side, 3), "uint8")
     images[:, 3:14, 7:10] += 200
     images[labels == 1, 3:6, 10:14] += 200
     data, turned = tmp_path / "hooks.npz", np.rot90(images[:16], axes=(1, 2))
     np.savez(data, x_train=images, y_train=labels, x_test=turned, y_test=labels[:16])
-    flags = ["--model", "steerable_capsnet", "--epochs", 8, "--batch-size", 16]
+    flags = ["--model", name, "--epochs", 8, "--batch-size", 16]
     assert train("--data", data, *flags, "--out", tmp_path / "run") == 0
     results = json.loads((tmp_path / "run/results.json").read_text())
-    assert (results["tflite_quantization"], results["tflite_accuracy"]) == ("int8", 1)
+    assert results["tflite_quantization"] in BLIND_TO_TURNS[name]
+    assert results["tflite_accuracy"] == 1
 
 
 @pytest.mark.release
-@pytest.mark.parametrize(
-    "name", ["compact_cnn", pytest.param("compact_capsnet", marks=pytest.mark.release)]
-)
+@pytest.mark.parametrize("name", ["compact_cnn", "compact_capsnet"])
 def test_the_accurate_recipe_gives_a_run_like_any_other(name, tmp_path, digits, capsys):
     data, run = tmp_path / "parity.npz", tmp_path / "run"
     images = digits.x_train[:300].repeat(2, 1).repeat(2, 2)
