@@ -19,7 +19,7 @@ from keras_capsules._common.backend import to_numpy
 from keras_capsules._common.saving import load_model
 from keras_capsules._common.types import Array, Tensor
 from keras_capsules.models._classifiers.classifier import CapsuleClassifier
-from keras_capsules.models._stock_layers import Conv2D
+from keras_capsules.models._stock_layers import Conv2D, Functional
 
 BACKBONE, NORMALIZATION = "backbone", "normalization"
 # A model with a layer of this name holds its backbone only up to the middle maps.
@@ -90,7 +90,7 @@ class Backbone:
         normalization.set_weights([matrix[None, None], self.offset])
         # A plain model in place of the network's own class, so that the file loads without it.
         output = _last_feature_map(self.network) if output is None else output
-        network = keras.Model(self.network.inputs[0], output, name=BACKBONE)
+        network = Functional(self.network.inputs[0], output, name=BACKBONE)
         network.trainable = False
         return network(normalized)
 

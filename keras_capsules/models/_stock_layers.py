@@ -7,6 +7,10 @@ The convolutions also avoid TensorFlow's "same" padding where oneDNN's gradient 
 slow or wrong with it.
 """
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import keras
 from keras import ops
 
@@ -18,16 +22,20 @@ from keras_capsules._common.types import Tensor
 from keras_capsules.layers._common.window import Window, is_too_narrow_for_onednn
 
 
-class _TakesEmptyBatch(keras.layers.Layer):
-    """Runs an empty batch with one sample of zeros, and drops that sample's output."""
+def _call_on_filled_batch(call: Callable[[Tensor], Any], inputs: Tensor) -> Any:
+    """Runs an empty batch with one sample of zeros, and drops that sample's outputs."""
+    if num_replicas() == 1 or inputs.shape[0]:
+        return call(inputs)
+    # This concatenates because oneDNN would fuse a `pad` into the convolution.
+    count, *sizes = ops.shape(inputs)
+    filler = ops.zeros((ops.maximum(1 - count, 0), *sizes), inputs.dtype)
+    outputs = call(ops.concatenate([inputs, filler]))
+    return keras.tree.map_structure(lambda each: each[:count], outputs)
 
+
+class _TakesEmptyBatch(keras.layers.Layer):
     def call(self, inputs: Tensor) -> Tensor:
-        if num_replicas() == 1 or inputs.shape[0]:
-            return super().call(inputs)
-        # This concatenates because oneDNN would fuse a `pad` into the convolution.
-        count, *sizes = ops.shape(inputs)
-        filler = ops.zeros((ops.maximum(1 - count, 0), *sizes), inputs.dtype)
-        return super().call(ops.concatenate([inputs, filler]))[:count]
+        return _call_on_filled_batch(super().call, inputs)
 
 
 class _PadsItsInput(keras.layers.Layer):
@@ -89,6 +97,17 @@ class DepthwiseConv2D(_TakesEmptyBatch, keras.layers.DepthwiseConv2D):
 @saveable
 class MaxPooling2D(_TakesEmptyBatch, keras.layers.MaxPooling2D):
     pass
+
+
+@saveable
+class Functional(keras.Model):
+    """Holds a pretrained network, whose layers are Keras's own.
+
+    Like the layers above, it has the name of Keras's class, by which a file of weights finds it.
+    """
+
+    def call(self, inputs: Tensor, training: bool | None = None, mask: Any = None) -> Any:
+        return _call_on_filled_batch(partial(super().call, training=training, mask=mask), inputs)
 
 
 def _must_avoid_same_padding(layer: keras.layers.Layer, inputs: Tensor) -> bool:

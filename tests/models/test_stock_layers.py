@@ -89,3 +89,16 @@ def test_bfloat16_gradient_of_an_input_narrower_than_the_stride(
     operations = found.get_concrete_function().graph.get_operations()
     paddings = {each.get_attr("padding") for each in operations if "BackpropFilter" in each.type}
     assert paddings == {b"VALID"}
+
+
+def test_a_loaded_backbone_takes_an_empty_batch(tmp_path, two_replicas):
+    network = keras.Sequential(
+        [keras.Input((9, 9, 3)), *(keras.layers.Conv2D(each, 3, 2) for each in (6, 8))]
+    )
+    kc.models.backbone_capsnet(network, 3).save(tmp_path / "model.keras")
+    model = keras.saving.load_model(tmp_path / "model.keras")
+    # Without oneDNN, Keras's own class would pass too.
+    assert isinstance(model.encoder.get_layer("backbone"), stock.Functional)
+    with two_replicas.scope():
+        run = tf.function(lambda x: model(x), [tf.TensorSpec((None, 9, 9, 3))])
+        assert run(tf.zeros((0, 9, 9, 3))).shape == (0, 3)
