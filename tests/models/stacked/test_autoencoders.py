@@ -176,9 +176,11 @@ def test_bad_arguments(arguments, message):
 def test_presets_train(digits, name):
     preset = kc.models.stacked_preset(name)
     x = kc.datasets.on_canvas(digits.x_train[:10], preset.canvas or 28)
-    history = preset.new_model(x.shape[1:]).fit(x, epochs=10, verbose=0).history
-    assert np.isfinite(history["loss"]).all()
-    assert history["image_nll"][-1] < history["image_nll"][0]
+    model = preset.new_model(x.shape[1:])
+    # Training scores a random sample of the pixels, whose noise would hide ten steps' progress.
+    before = model.evaluate(x, verbose=0, return_dict=True)
+    assert np.isfinite(model.fit(x, epochs=10, verbose=0).history["loss"]).all()
+    assert model.evaluate(x, verbose=0, return_dict=True)["image_nll"] < before["image_nll"]
 
 
 def test_paper_preset_holds_its_rate_after_the_warm_up():
