@@ -125,6 +125,7 @@ class Retriever(keras.Model):
 
     def __init__(self, num_items: int, interests: int, agreement: str, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        self.arguments = {"num_items": num_items, "interests": interests, "agreement": agreement}
         self.items = keras.layers.Embedding(num_items, DIM, mask_zero=True)
         self.dropout = keras.layers.Dropout(0.3)
         self.capsules = kc.layers.MultiInterestCapsules(interests, DIM, agreement=agreement)
@@ -133,6 +134,10 @@ class Retriever(keras.Model):
     def call(self, histories: Any) -> Any:
         interests = self.capsules(self.dropout(self.items(histories)))
         return ops.einsum("bkd,id->bki", self.query(interests), self.items.embeddings)
+
+    def get_config(self) -> dict[str, Any]:
+        """`local_copy` takes a model off its replicas by saving and loading it."""
+        return {**super().get_config(), **self.arguments}
 
 
 def next_item_loss(next_items: Any, scores: Any) -> Any:
