@@ -41,6 +41,11 @@ def defect_scorer():
     return kc.anomaly.Scorer(network, method="heat_map", threshold=0.5)
 
 
+def backbone_in_our_class():
+    """The table's file has its backbone in Keras's `Functional`."""
+    return kc.models.backbone_capsnet(small_backbone(), 3, input_shape=(8, 8, 3), capsule_dim=4)
+
+
 _IMAGES = {**_TINY, "input_shape": (8, 8, 1), "num_classes": 3}
 _SCORED = Fresh(functools.partial(kc.models.compact_capsnet, **_IMAGES, decoder=True))
 ROWS = {
@@ -58,6 +63,7 @@ ROWS = {
         Case(photos_recipe, Values((18, 18, 3))),
         Case(defect_scorer, Values((16, 16, 1))),
         Case(kc.models.CapsuleClusterer, Values((8, 8, 1)), {"autoencoder": Fresh(stacked)}),
+        Case(backbone_in_our_class, Values((8, 8, 3))),
     ]
 }
 
