@@ -91,9 +91,9 @@ def to_tflite(
             rows of zeros and ones. For one of several outputs, a dict with its name. They give
             the report both accuracies, and reveal data on
             another scale or classes in another order.
-        min_agreement: Warn if a smaller share of answers stays the same. With EM routing,
-            group capsules or a stacked autoencoder, refuse such an integer-only file. At 0, no
-            file is refused for its agreement or its accuracy.
+        min_agreement: Warn if a smaller share of answers stays the same. With EM, variational
+            Bayes or self-routing, group or steerable capsules, or a stacked autoencoder, refuse
+            such an integer-only file. At 0, no file is refused for its agreement or its accuracy.
         float_routing: In an integer mode, keep the layers that route in float.
         class_names: Stored in the file, in the order of the scores. None takes those of a
             `CapsuleClassifier`.

@@ -88,8 +88,8 @@ class Backbone:
         )
         normalized = normalization(images)
         normalization.set_weights([matrix[None, None], self.offset])
-        # A plain model in place of the network's own class, so that the file loads without it.
         output = _last_feature_map(self.network) if output is None else output
+        # This replaces the network's own class, so that the file loads without that one's package.
         network = Functional(self.network.inputs[0], output, name=BACKBONE)
         network.trainable = False
         return network(normalized)

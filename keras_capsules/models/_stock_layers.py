@@ -103,7 +103,7 @@ class MaxPooling2D(_TakesEmptyBatch, keras.layers.MaxPooling2D):
 class Functional(keras.Model):
     """Holds a pretrained network, whose layers are Keras's own.
 
-    Like the layers above, it has the name of Keras's class, by which a file of weights finds it.
+    Weight files key layers by class name, so this keeps Keras's name, and older files still load.
     """
 
     def call(self, inputs: Tensor, training: bool | None = None, mask: Any = None) -> Any:

@@ -129,8 +129,8 @@ class Window:
             # TFLite's 3D convolution has no integer kernel, and cannot be dilated.
             return self._convolve_in_2d(inputs, kernel)
         # TensorFlow's own 3D "same" padding has three faults. With oneDNN, the kernel's gradient
-        # is up to 100 times slower on AVX2, and can be wrong in bfloat16 on AVX-512. Without, a
-        # window below its stride is misplaced.
+        # is up to 100 times slower on AVX2, and can be wrong in bfloat16 on AVX-512. Without
+        # oneDNN, a window below its stride is misplaced. 2D has only the second, on narrow inputs.
         pads_here = self.rank != 2 or is_too_narrow_for_onednn(inputs, self.strides)
         return ops.conv(
             self._padded(inputs) if pads_here else inputs,
