@@ -20,6 +20,7 @@ from typing import Any
 import keras
 import numpy as np
 from matplotlib.figure import Figure
+from scipy import ndimage
 
 import keras_capsules as kc
 from benchmarks.measure import Job, Measurement, measure
@@ -43,9 +44,14 @@ def seen_from(images: Array, degrees: float, roll: float) -> Array:
     tilted = np.array([[math.cos(tilt), 0, 0], [0, 1, 0], [math.sin(tilt) / depth, 0, 1]])
     centre = np.array([[1, 0, (width - 1) / 2], [0, 1, (height - 1) / 2], [0, 0, 1]])
     forward = centre @ _turns(axes + rolls) @ tilted @ _turns(-axes) @ np.linalg.inv(centre)
-    backward = np.linalg.inv(forward).reshape(-1, 9)
-    coefficients = (backward[:, :8] / backward[:, 8:]).astype("float32")
-    return np.asarray(keras.ops.image.affine_transform(images, coefficients, fill_mode="nearest"))
+    rows, columns, channels = np.indices(images.shape[1:])
+    pixels = np.stack([columns, rows, np.ones_like(rows)])
+    # Keras's `affine_transform` has perspective on TensorFlow alone.
+    seen = np.empty_like(images)
+    for image, backward, out in zip(images, np.linalg.inv(forward), seen, strict=True):
+        x, y, scale = np.tensordot(backward, pixels, 1)
+        ndimage.map_coordinates(image, [y / scale, x / scale, channels], out, 1, "nearest")
+    return seen
 
 
 def _turns(angles: Array) -> Array:
