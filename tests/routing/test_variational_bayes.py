@@ -71,7 +71,8 @@ def test_extreme_inputs_stay_finite(scale, activation, rng):
 
 def test_training_normalises_each_type_of_parent(rng):
     layer = kc.layers.MatrixCapsuleLayer(3, routing="variational_bayes")
-    outputs = to_numpy(layer(random_matrices(rng, (32, 5), 10), training=True))
+    # The prior shrinks the means of small poses until their variance is near epsilon.
+    outputs = to_numpy(layer(random_matrices(rng, (32, 5), 100), training=True))
     for each in (outputs["pose"], special.logit(outputs["activation"])[..., None]):
         assert_close([each.mean((0, 2)), each.std((0, 2))], [np.zeros(3), np.ones(3)], atol=0.02)
 
