@@ -1,6 +1,7 @@
 """The kernels' outputs and gradients, against stock ops and the NumPy references."""
 
 import gc
+from collections import Counter
 
 import keras
 import numba
@@ -82,7 +83,8 @@ def test_transposed_convolution(geometry, routing, options):
 def test_a_transposed_convolution_has_one_kernel_call_for_each_phase(rng, calls):
     x = random_capsules(rng, (2, 2, 2, 3, 2))
     step(with_random_weights(layers.ConvCapsule2DTranspose(3, 3, 4, strides=2), x, rng), x)
-    assert calls == ["forward"] * 4 + ["backward"] * 4
+    # The phases do not depend on each other, so XLA may run them in any order.
+    assert Counter(calls) == {"forward": 4, "backward": 4}
 
 
 @few
