@@ -103,7 +103,7 @@ def on_hardware(path: Path, x: Any, max_memory: int | None) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add_model_arguments(parser)
-    parser.add_argument("--gtsrb", metavar="PATH", help="traffic signs, as `datasets.load` takes")
+    parser.add_argument("--gtsrb", metavar="PATH", help="signs in train and test class folders")
     parser.add_argument("--only", nargs="+", choices=list(families("", "", "")), metavar="MODEL")
     parser.add_argument("--samples", type=int, default=20_000, help="the most test samples to use")
     arguments = parser.parse_args()
